@@ -1,0 +1,37 @@
+"""Heterogeneous Neural Processes as a Pyro program."""
+
+from importlib import import_module
+from typing import Any
+
+# Names resolve on first use, so that `hnp --help` does not wait for torch.
+_HOMES = {
+    "Episode": "episode",
+    "HNP": "model",
+    "HNPClassifier": "estimators",
+    "HNPRegressor": "estimators",
+    "InputError": "errors",
+    "Model": "contract",
+    "Points": "episode",
+    "Pool": "data.pool",
+    "Spec": "contract",
+    "build": "variants",
+    "default": "assemblies",
+    "episodes": "data.batches",
+    "evaluate": "evaluation",
+    "load": "storage",
+    "paper": "assemblies",
+    "read_pool": "data.pool",
+    "save": "storage",
+    "train": "training",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

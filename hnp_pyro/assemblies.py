@@ -1,0 +1,83 @@
+"""The two ready-made ways to put an `HNP` together. Each is a function of a `Spec`, as a user's own would be."""
+
+from torch import nn
+
+from hnp_pyro.contract import Settings, Spec
+from hnp_pyro.model import HNP
+from hnp_pyro.parts import classification, regression
+from hnp_pyro.parts.attention import NoBlock, TokenBlock
+from hnp_pyro.parts.features import NeuralFeatures, SpectralFeatures, Unchanged, WithIntercept
+from hnp_pyro.parts.guides import ConjugateGuide, NewtonGuide, OnAllRows, OnTargets
+from hnp_pyro.parts.likelihoods import GaussianLikelihood, SoftmaxLikelihood
+from hnp_pyro.parts.paper import ClassRows, NoiseFromZ, OutputTransformer, RegressionRows, TaskTransformer
+
+PAPER_REGRESSION_WIDTH = 64
+
+
+def paper(spec: Spec) -> HNP:
+    """Eq. 5 to 10 as written."""
+    features: nn.Module
+    rows: nn.Module
+    likelihood: nn.Module
+    if spec.kind == "classification":
+        width, features, rows, likelihood = spec.width, Unchanged(), ClassRows(), SoftmaxLikelihood()
+        settings = Settings(2000, learning_rate=1e-4, z_samples=5, w_samples=10, ways=spec.outputs, shots=1)
+    else:
+        width = PAPER_REGRESSION_WIDTH
+        features, rows = NeuralFeatures(spec.width, width), RegressionRows(width, spec.outputs)
+        likelihood = GaussianLikelihood(NoiseFromZ(width, spec.outputs))
+        settings = Settings(4000, batch=8, learning_rate=3e-3, z_samples=5, w_samples=10)
+    over_z, over_w = TaskTransformer(rows, width, len(spec.tasks)), OutputTransformer(rows, width, spec.outputs)
+    return HNP(
+        spec,
+        settings,
+        features=features,
+        z_prior=over_z,
+        w_prior=over_w,
+        likelihood=likelihood,
+        z_guide=OnTargets(over_z),
+        w_guide=OnTargets(over_w),
+    )
+
+
+def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int | None = None) -> HNP:
+    """The same hierarchy, started from closed-form answers that the transformers correct.
+
+    `z=False` and `transformers=False` are the ablations. `waves` is the number of Fourier frequencies in regression.
+    """
+
+    def block(width: int) -> nn.Module:
+        return TokenBlock(width, heads=4) if transformers else NoBlock(width)
+
+    tasks = len(spec.tasks)
+    if spec.kind == "classification":
+        over_z: nn.Module = classification.StylePrior(block(classification.WIDTH), tasks)
+        over_w: nn.Module = classification.PrototypePrior(block(classification.WIDTH), tasks, uses_z=z)
+        return HNP(
+            spec,
+            Settings(2000, batch=4, learning_rate=3e-3, weight_decay=0.05, perturb=True),
+            features=WithIntercept(),
+            z_prior=over_z,
+            w_prior=over_w,
+            likelihood=SoftmaxLikelihood(),
+            z_guide=OnAllRows(over_z),
+            w_guide=NewtonGuide(over_w),
+            prediction_samples=(4, 8),
+        )
+
+    features = SpectralFeatures(spec.width, tasks, waves or (40 if spec.width == 1 else 80))
+    reader = regression.ContextReader(features, tasks, spec.outputs)
+    sharing = regression.SharingTransformer(reader, block(regression.WIDTH), tasks, spec.outputs, uses_z=z)
+    over_z = regression.SettingsPrior(reader, block(regression.WIDTH), tasks, spec.outputs)
+    over_w, noise = regression.SharedFunctionPrior(sharing), regression.TaskNoise(sharing)
+    return HNP(
+        spec,
+        Settings(2000, batch=8, learning_rate=4e-3, weight_decay=0.01, queries=6, perturb=True),
+        features=features,
+        z_prior=over_z,
+        w_prior=over_w,
+        likelihood=GaussianLikelihood(noise),
+        z_guide=OnAllRows(over_z),
+        w_guide=ConjugateGuide(over_w, noise),
+        prediction_samples=(12, 32),
+    )

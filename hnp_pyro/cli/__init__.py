@@ -1,0 +1,31 @@
+"""The `hnp` command. Subcommands import torch only once they run, so that `--help` answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hnp_pyro.cli import evaluate, train
+from hnp_pyro.errors import DivergedError, InputError
+
+COMMANDS = (train, evaluate)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="hnp", description="Few-shot prediction for related tasks, with uncertainty.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (InputError, DivergedError, OSError) as error:
+        print("hnp: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("hnp: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,5 @@
+import sys
+
+from hnp_pyro.cli import main
+
+sys.exit(main())

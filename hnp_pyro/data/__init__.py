@@ -1,0 +1,1 @@
+"""Pools of rows, and the way from files to pools to episodes."""

@@ -1,0 +1,65 @@
+"""Users' arrays, checked and converted."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from hnp_pyro.errors import InputError
+
+MAX_WIDTH = 65_536
+MAX_MAGNITUDE = 1e18  # squares must fit in float32
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)
+
+
+def as_matrix(values: Any, what: str) -> np.ndarray:
+    """[rows, columns] of finite floats. A vector is one column."""
+    try:
+        matrix = to_numpy(values)
+        if matrix.dtype.kind in "cmM":
+            raise TypeError(f"it holds {matrix.dtype}")
+        matrix = matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be a table of real numbers: {error}.") from error
+    if matrix.ndim == 1:
+        matrix = matrix[:, None]
+    if matrix.ndim != 2 or matrix.shape[1] == 0:
+        raise InputError(f"{what} must have a row for each example and at least one column, not shape {matrix.shape}.")
+    if matrix.shape[1] > MAX_WIDTH:
+        raise InputError(f"{what} has {matrix.shape[1]:,} columns; the limit is {MAX_WIDTH:,}.")
+    if matrix.size and not -MAX_MAGNITUDE < float(matrix.min()) <= float(matrix.max()) < MAX_MAGNITUDE:
+        row, column = np.argwhere(~(np.abs(matrix, dtype=np.float64) < MAX_MAGNITUDE))[0]
+        raise InputError(
+            f"{what} holds {matrix[row, column]} at row {row}, column {column}: drop or fill NaN and infinite values, "
+            f"and rescale those beyond {MAX_MAGNITUDE:g}."
+        )
+    return matrix
+
+
+def as_vector(values: Any, rows: int, what: str) -> np.ndarray:
+    """One label or name a row, with none missing."""
+    vector = to_numpy(values)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.shape != (rows,):
+        raise InputError(f"{what} must have one entry for each of the {rows} rows, not shape {vector.shape}.")
+    if vector.dtype.kind in "fO":
+        from pandas import isna
+
+        if (missing := isna(vector)).any():
+            raise InputError(f"{what} is missing at row {missing.argmax()}: fill it in or drop the row.")
+    return vector
+
+
+def as_names(values: Any, rows: int, what: str) -> np.ndarray:
+    """Names as text, so that 1, 1.0 and "1" are one task. A single name stands for every row."""
+    vector = as_vector(np.full(rows, values) if np.isscalar(values) else values, rows, what)
+    if vector.dtype.kind == "f" and np.isfinite(vector).all() and (vector == vector.round()).all():
+        vector = vector.astype(np.int64)
+    return vector.astype(str, copy=False)

@@ -1,0 +1,163 @@
+"""Drawing episodes as row numbers. Tasks are drawn evenly whatever their size, and no row is both context and target."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hnp_pyro.contract import Settings
+from hnp_pyro.data.pool import Pool
+from hnp_pyro.data.splits import group_rows
+from hnp_pyro.errors import InputError
+
+PADDING = -1
+TASKS_PER_EPISODE = 8
+MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 32  # where the settings leave them to vary
+# With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that one task is corrupted.
+UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.05
+
+
+@dataclass
+class Draw:
+    """A batch of episodes. Rows index the pool, with PADDING where there is none."""
+
+    context: np.ndarray  # [B, M, N]
+    target: np.ndarray  # [B, M, N']
+    task: np.ndarray  # [B, M]: an index into the sampler's `tasks`
+    is_named: np.ndarray  # [B]: false where the model is not told which tasks these are
+    ways: int = 0
+    context_class: np.ndarray = field(default_factory=lambda: np.empty(0))  # like `context`, from 0 to ways - 1
+    target_class: np.ndarray = field(default_factory=lambda: np.empty(0))
+    origin: np.ndarray | None = None  # [B, M]: where each window starts
+
+
+def _log_uniform(rng: np.random.Generator, low: float, high: float) -> int:
+    """A whole number from low to high that favours the small, cheap end."""
+    return int(low * ((high + 1) / low) ** (rng.random() ** 1.3))
+
+
+def _deal(rows: np.ndarray, context: np.ndarray, target: np.ndarray, shots: int, rng: np.random.Generator) -> None:
+    """Fill the two slots with distinct rows."""
+    chosen = rows[rng.choice(len(rows), min(len(rows), shots + len(target)), replace=False)]
+    context[:shots], target[: len(chosen) - shots] = chosen[:shots], chosen[shots:]
+
+
+class ClassSampler:
+    """M-task O-way K-shot episodes. A class may be absent from some tasks, and a small one gives fewer queries."""
+
+    def __init__(self, pool: Pool, settings: Settings) -> None:
+        self.settings = settings
+        self.tasks, task = np.unique(pool.task, return_inverse=True)
+        classes, label = np.unique(pool.y, return_inverse=True)
+        self.cells = group_rows(label * len(self.tasks) + task, len(classes) * len(self.tasks))
+        self.sizes = np.array([len(cell) for cell in self.cells]).reshape(len(classes), -1)
+        if settings.shots and (short := np.argwhere((self.sizes > 0) & (self.sizes <= settings.shots))).size:
+            label_index, task_index = short[0]
+            raise InputError(
+                f"Class {str(classes[label_index])!r} has {self.sizes[label_index, task_index]} rows in task "
+                f"{str(self.tasks[task_index])!r}, too few for {settings.shots} shots and a query: "
+                "ask for fewer shots, or add rows."
+            )
+        self.usable = np.flatnonzero(self.sizes.max(1) > 1)
+        if len(self.usable) < (ways := settings.ways or 2):
+            raise InputError(
+                f"{ways}-way episodes need {ways} classes with two rows or more in a task, and there are only "
+                f"{len(self.usable)}: ask for fewer ways, or add classes."
+            )
+
+    def draw(self, batch: int, rng: np.random.Generator) -> Draw:
+        settings, task_count = self.settings, min(len(self.tasks), TASKS_PER_EPISODE)
+        most_ways = min(MOST_WAYS, len(self.usable))
+        ways = settings.ways or _log_uniform(rng, min(3, most_ways), most_ways)
+        shots = settings.shots or _log_uniform(rng, 1, min(MOST_SHOTS, 100 // ways))
+        context, target = (np.full((batch, task_count, ways, size), PADDING) for size in (shots, settings.queries))
+        tasks = np.empty((batch, task_count), int)
+        for episode in range(batch):
+            classes = rng.choice(self.usable, ways, replace=False)
+            has_rows = (self.sizes[classes] > 1).any(0)
+            tasks[episode] = np.sort(np.argsort(rng.random(len(self.tasks)) - has_rows)[:task_count])
+            for slot, way in np.ndindex(task_count, ways):
+                rows = self.cells[classes[way] * len(self.tasks) + tasks[episode, slot]]
+                kept = min(shots, max(len(rows) - 1, min(len(rows), 1)))
+                _deal(rows, context[episode, slot, way], target[episode, slot, way], kept, rng)
+
+        context_class, target_class = (np.indices(rows.shape)[2] for rows in (context, target))
+        if settings.perturb and task_count > 1:
+            for episode in range(batch):
+                self._perturb(context[episode], context_class[episode], rng)
+        flat = (array.reshape(batch, task_count, -1) for array in (context, target, context_class, target_class))
+        context, target, context_class, target_class = flat
+        is_named = rng.random(batch) >= UNNAMED * settings.perturb
+        return Draw(context, target, tasks, is_named, ways, context_class, target_class)
+
+    @staticmethod
+    def _perturb(context: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> None:
+        task_count, ways, _ = context.shape
+        if rng.random() < SHUFFLED_LABELS and task_count > 2:
+            task = rng.integers(task_count)
+            classes[task] = rng.permutation(classes[task].ravel()).reshape(ways, -1)
+        elif rng.random() < GAPS:
+            dropped = (rng.random((task_count, ways)) < 0.2) | (rng.random((task_count, 1)) < 0.4)
+            dropped[:, ((context[..., 0] == PADDING) | dropped).all(0)] = False  # every class keeps some context
+            context[dropped] = PADDING
+
+
+class FunctionSampler:
+    """Regression episodes: rows of one episode, of one time window, or of the whole pool."""
+
+    def __init__(self, pool: Pool, settings: Settings) -> None:
+        self.settings, self.window, self.time = settings, pool.window, pool.x[:, 0].astype(np.float64)
+        self.tasks, self.task = np.unique(pool.task, return_inverse=True)
+        episode = np.zeros(len(pool), int) if pool.episode is None else np.unique(pool.episode, return_inverse=True)[1]
+        if self.window is not None:
+            self.by_time = np.argsort(self.time, kind="stable")
+            self.time = self.time[self.by_time]
+        else:
+            cell_ids, cell = np.unique(episode * len(self.tasks) + self.task, return_inverse=True)
+            cells = group_rows(cell)
+            self.episodes = [[cells[index] for index in some] for some in group_rows(cell_ids // len(self.tasks))]
+            self.episodes = [cells for cells in self.episodes if sum(map(len, cells)) > 1]
+        trial = np.random.default_rng(0)
+        found = [self._cells(trial)[0] for _ in range(32 if self.window or self.episodes else 0)]
+        if not any(sum(map(len, cells)) > 1 for cells in found):
+            raise InputError("An episode needs two rows or more: check the episode column, or lengthen the window.")
+        self.task_count = max(map(len, found))
+        self.most_shots = int(np.clip(0.8 * np.median([len(rows) for cells in found for rows in cells]), 1, None))
+
+    def _cells(self, rng: np.random.Generator) -> tuple[list[np.ndarray], float]:
+        """One episode's rows, a list for each of its tasks, and its origin in time."""
+        origin = 0.0
+        if self.window is None:
+            cells = self.episodes[rng.integers(len(self.episodes))]
+        else:
+            origin = self.time[rng.integers(len(self.time))] - self.window * rng.random()
+            rows = self.by_time[slice(*np.searchsorted(self.time, [origin, origin + self.window]))]
+            cells = [rows[some] for some in group_rows(np.unique(self.task[rows], return_inverse=True)[1])]
+        return [cells[index] for index in np.sort(rng.permutation(len(cells))[:TASKS_PER_EPISODE])], origin
+
+    def draw(self, batch: int, rng: np.random.Generator) -> Draw:
+        settings, most = self.settings, min(self.most_shots, MOST_REGRESSION_SHOTS)
+        shots = settings.shots or _log_uniform(rng, min(4, most), most)
+        episodes = [self._cells(rng) for _ in range(batch)]
+        task_count = max(len(cells) for cells, _ in episodes)
+        context, target = (np.full((batch, task_count, size), PADDING) for size in (shots, settings.queries))
+        tasks, origins = np.zeros((batch, task_count), int), np.zeros((batch, task_count))
+        for episode, (cells, origin) in enumerate(episodes):
+            is_even = settings.shots or rng.random() < 0.2
+            origins[episode] = origin
+            for slot, rows in enumerate(cells):
+                kept = min(shots if is_even else int(rng.integers(shots + 1)), len(rows) - 1)
+                tasks[episode, slot] = self.task[rows[0]]
+                _deal(rows, context[episode, slot], target[episode, slot], kept, rng)
+            if settings.perturb and len(cells) > 1 and rng.random() < UNRELATED_FUNCTION:
+                # One task's context comes from another episode. Only the other tasks are scored.
+                slot, (others, origin) = int(rng.integers(len(cells))), self._cells(rng)
+                for rows in (rows for rows in others if self.task[rows[0]] == tasks[episode, slot]):
+                    kept = min(len(rows), int((context[episode, slot] != PADDING).sum()))
+                    context[episode, slot], target[episode, slot], origins[episode, slot] = PADDING, PADDING, origin
+                    context[episode, slot, :kept] = rng.choice(rows, kept, replace=False)
+        is_named = rng.random(batch) >= UNNAMED * settings.perturb
+        return Draw(context, target, tasks, is_named, origin=None if self.window is None else origins)
+
+
+def make_sampler(pool: Pool, settings: Settings) -> ClassSampler | FunctionSampler:
+    return ClassSampler(pool, settings) if pool.kind == "classification" else FunctionSampler(pool, settings)

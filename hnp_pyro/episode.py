@@ -1,0 +1,53 @@
+"""Padded, masked batches of episodes.
+
+Shapes use one alphabet throughout the package: B episodes, M tasks, N rows a task, D inputs,
+F features, O outputs (classes or columns), Z the size of z, H a network's width, S samples.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+UNKNOWN_TASK = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """The context rows, or the target rows, of every task. Padding is zeros, with `mask` false."""
+
+    x: Tensor  # [B, M, N, D]
+    y: Tensor  # [B, M, N, O], one-hot for classes
+    mask: Tensor  # [B, M, N]
+    task: Tensor  # [B, M]: 1 + the task's place in `Spec.tasks`, or UNKNOWN_TASK
+    _results: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False)
+
+    def once(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args, self)`, computed once for all the parts that ask with these very arguments."""
+        key = (function, *map(id, args))
+        if key not in self._results:
+            # Holding the arguments keeps their ids from being reused.
+            self._results[key] = function(*args, self), args
+        return self._results[key][0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_results": {}}
+
+    def join(self, other: "Points") -> "Points":
+        """Each task's rows from both sets."""
+        pairs = (self.x, other.x), (self.y, other.y), (self.mask, other.mask)
+        x, y, mask = (torch.cat(pair, 2) for pair in pairs)
+        return Points(x, y, mask, self.task)
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    context: Points
+    target: Points
+    weight: Tensor | float = 1.0  # [B, M]: each task's share of the loss
+    # What a guide has computed from this episode, left for the model that runs next.
+    handover: dict[Any, tuple[Points, Points]] = field(default_factory=dict, init=False, repr=False)

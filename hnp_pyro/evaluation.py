@@ -1,0 +1,167 @@
+"""Scoring a model on held-out episodes, through the same path that users' predictions take."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from hnp_pyro.conditioning import Conditioned
+from hnp_pyro.contract import Model, Settings
+from hnp_pyro.data.pool import Pool
+from hnp_pyro.data.sampler import PADDING, make_sampler
+from hnp_pyro.data.splits import split_pool
+from hnp_pyro.errors import InputError
+
+OVERALL = "overall"
+CALIBRATION_BINS, RESAMPLES = 15, 500
+
+
+class Rows(NamedTuple):
+    """In users' units, with time measured from the start of a window and classes numbered within the episode."""
+
+    x: np.ndarray
+    y: np.ndarray
+    task: np.ndarray
+
+
+# Called with a context's x, y and task. The result answers like `Conditioned`: `probabilities` for classification;
+# `moments`, `log_density` and `quantiles` for regression.
+Method = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
+
+
+class Estimate(NamedTuple):
+    value: float
+    half_width: float  # of the 95% interval, from resampling episodes
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    overall: dict[str, Estimate]
+    tasks: dict[str, dict[str, Estimate]]
+    rows: pd.DataFrame  # a row for each target: episode, task, weight and what the metrics are made of
+    description: str = ""
+
+    def __str__(self) -> str:
+        scores = [*self.tasks.items(), (OVERALL, self.overall)] if len(self.tasks) > 1 else [(OVERALL, self.overall)]
+        cells = [{metric: f"{value:.3f} ± {half:.3f}" for metric, (value, half) in row.items()} for _, row in scores]
+        return f"{self.description}\n{pd.DataFrame(cells, [name for name, _ in scores]).to_string()}".lstrip("\n")
+
+
+def evaluate(
+    model: Model,
+    pool: Pool,
+    *,
+    ways: int | None = None,
+    shots: int | None = None,
+    episodes: int = 600,
+    split: str | None = None,
+    seed: int = 0,
+) -> Evaluation:
+    """Score the model on `split`, by default on the rows furthest from its training."""
+    check_compatible(model, pool)
+    rows, which = held_out_rows(model, pool, split)
+    settings = episode_settings(model, rows, ways, shots)
+    size = f"{settings.ways}-way {settings.shots}-shot" if settings.ways else f"{settings.shots} context rows a task"
+    drawn = draw_episodes(rows, settings, episodes, seed)
+    return score(partial(Conditioned, model), drawn, f"{episodes} episodes from {which}, {size}; ± is a 95% interval")
+
+
+def check_compatible(model: Model, pool: Pool) -> None:
+    if pool.kind != model.spec.kind:
+        raise InputError(f"The model was trained for {model.spec.kind}, but the data is for {pool.kind}.")
+    ours, theirs = model.record.source.get("backbone"), pool.source.get("backbone")
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            f"The features are from {theirs}, but the model's are from {ours}: embed the images with that."
+        )
+
+
+def held_out_rows(model: Model, pool: Pool, split: str | None = None) -> tuple[Pool, str]:
+    """The rows to score, and what they are in words. Training rows are scored only when asked for."""
+    present = () if pool.split is None else np.unique(pool.split)
+    if split is not None and split not in present:
+        raise InputError(f"The data has no {split} split.")
+    if split := split or next((name for name in ("test", "val") if name in present), None):
+        return pool.take(pool.split == split), f"the {split} split"
+    if pool.fingerprint() == model.record.training.get("data"):
+        return split_pool(pool).val, "the validation data that stopped training (there is no test split)"
+    return pool, "all rows"
+
+
+def episode_settings(model: Model, pool: Pool, ways: int | None, shots: int | None) -> Settings:
+    """As asked, or else as trained, or else 5-way 1-shot, or 5 context rows a task."""
+    trained = model.record.training
+    if pool.kind == "regression":
+        return Settings(shots=(trained.get("shots") or 5) if shots is None else shots)
+    usual_ways = max(2, min(trained.get("ways") or 5, len(np.unique(pool.y))))
+    return Settings(
+        ways=usual_ways if ways is None else ways, shots=(trained.get("shots") or 1) if shots is None else shots
+    )
+
+
+def draw_episodes(pool: Pool, settings: Settings, count: int, seed: int = 0) -> Iterator[tuple[Rows, Rows]]:
+    """Context and target rows. The same arguments give the same episodes."""
+    if count < 2:
+        raise InputError(f"An interval needs at least 2 episodes, not {count}.")
+    sampler, rng = make_sampler(pool, settings), np.random.default_rng(seed)
+    for _ in range(100 * count):
+        draw, sides = sampler.draw(1, rng), []
+        for rows, classes in (draw.context, draw.context_class), (draw.target, draw.target_class):
+            kept = rows[rows != PADDING]
+            x = pool.x[kept]
+            if draw.origin is not None:
+                x = x - draw.origin[0, 0] * (np.arange(x.shape[1]) == 0)
+            sides.append(Rows(x, classes[rows != PADDING] if draw.ways else pool.y[kept], pool.task[kept]))
+        context, target = sides
+        if len(context.x) and len(target.x) and (not draw.ways or len(np.unique(context.y)) == draw.ways):
+            yield context, target
+            if (count := count - 1) == 0:
+                return
+    raise InputError("Too few episodes have both context and target rows: a task needs two rows or more in one.")
+
+
+def score(method: Method, episodes: Iterable[tuple[Rows, Rows]], description: str = "") -> Evaluation:
+    scored = [_score_rows(method(*context), target) for context, target in episodes]
+    rows = pd.DataFrame({name: np.concatenate([each[name] for each in scored]) for name in scored[0]})
+    rows["episode"] = np.repeat(np.arange(len(scored)), [len(each["task"]) for each in scored])
+    tasks = {str(name): _estimates(part) for name, part in rows.groupby("task")}
+    return Evaluation(_estimates(rows), tasks, rows, description)
+
+
+def _score_rows(fitted: Any, target: Rows) -> dict[str, np.ndarray]:
+    x, y, task = target
+    if y.ndim == 1:
+        probs = fitted.probabilities(x, task)
+        # Each class of each task counts the same, however few queries it has.
+        cell = np.unique(task, return_inverse=True)[1] * probs.shape[1] + y
+        nll = -np.log(probs[np.arange(len(y)), y].clip(1e-12))
+        scores = {"correct": probs.argmax(1) == y, "confidence": probs.max(1)}
+        return {"task": task, "weight": 1 / np.bincount(cell)[cell], "nll": nll, **scores}
+    low, high = np.moveaxis(fitted.quantiles(x, task, [0.025, 0.975]), -1, 0)
+    mean, std = fitted.moments(x, task)
+    scores = {"squared_error": ((y - mean) ** 2).mean(1), "covered": ((low <= y) & (y <= high)).mean(1)}
+    nll = -fitted.log_density(x, task, y) / y.shape[1]
+    return {"task": task, "weight": np.ones(len(y)), "nll": nll, "z": ((y - mean) / std)[:, 0], **scores}
+
+
+def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
+    episode, weight = np.unique(rows["episode"], return_inverse=True)[1], rows["weight"].to_numpy()
+    count = episode.max() + 1
+    # The first line counts each episode once; the others are bootstrap resamples.
+    times = np.vstack([np.ones(count), np.random.default_rng(0).multinomial(count, [1 / count] * count, RESAMPLES)])
+
+    def mean(values: Any) -> np.ndarray:
+        return times @ np.bincount(episode, weight * np.asarray(values, float)) / (times @ np.bincount(episode, weight))
+
+    if "correct" in rows:
+        bins = np.minimum(rows["confidence"] * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+        gap = rows["correct"] - rows["confidence"]
+        error = sum(np.abs(mean(gap * (bins == each))) for each in range(CALIBRATION_BINS))
+        metrics = {"accuracy %": 100 * mean(rows["correct"]), "NLL": mean(rows["nll"]), "calibration error": error}
+    else:
+        rmse, coverage = np.sqrt(mean(rows["squared_error"])), 100 * mean(rows["covered"])
+        metrics = {"NLL": mean(rows["nll"]), "RMSE": rmse, "95% coverage %": coverage}
+    return {name: Estimate(float(each[0]), float(1.96 * each[1:].std())) for name, each in metrics.items()}

@@ -1,0 +1,103 @@
+"""The Heterogeneous Neural Process: Eq. 2 to 4 of Shen et al. (2023).
+
+    for each task m:   z[m] ~ p(z | context of m)
+                       w[m] ~ p(w | z[m], contexts of all tasks)
+      for each target:    y ~ likelihood(features(x) . w[m])
+
+The guide is the same hierarchy, shown the targets too. docs/model.md sets each equation beside its code.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pyro
+import torch
+from pyro import poutine
+from torch import nn
+
+from hnp_pyro.contract import Model, Settings, Spec
+from hnp_pyro.episode import Episode, Points
+from hnp_pyro.predictive import Predictive, linear
+
+PLATES = 3  # tasks, episodes and samples of w; an ELBO puts its samples of z to their left
+
+
+class HNP(Model):
+    """Each part is a module that is passed in, and can be replaced by assigning to its attribute."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        settings: Settings,
+        *,
+        features: nn.Module,  # (x, task) -> [B, M, N, F]
+        z_prior: nn.Module,  # (context) -> p(z | C[m]), event [Z]
+        w_prior: nn.Module,  # (z, context) -> p(w | z[m], C[1:M]), event [O, F]
+        likelihood: nn.Module,  # (f, z, context) -> p(y | f), event [O]
+        z_guide: nn.Module,  # (context, target) -> q(z | ...)
+        w_guide: nn.Module,  # (z, context, target) -> q(w | z[m], ...)
+        prediction_samples: tuple[int, int] = (5, 10),  # Nz and Nw when predicting
+    ) -> None:
+        super().__init__(spec, settings)
+        self.features, self.likelihood = features, likelihood
+        self.z_prior, self.w_prior = z_prior, w_prior
+        self.z_guide, self.w_guide = z_guide, w_guide
+        self.prediction_samples = prediction_samples
+
+    def model(self, episode: Episode, w_samples: int = 1, kl_weight: float = 1.0) -> None:
+        """Eq. 2 and 3. Under `poutine.uncondition` it draws y instead of observing it."""
+        self.declare_parameters()
+        context, target = episode.handover.pop(self._handover_key(), None) or self._embed(episode)
+        with each_task(episode):
+            with poutine.scale(scale=kl_weight):
+                z = pyro.sample("z", self.z_prior(context))
+            with average_over(w_samples):
+                with poutine.scale(scale=kl_weight):
+                    w = pyro.sample("w", self.w_prior(z, context))
+                rows = self.likelihood(linear(target.x, w), z, context)
+                pyro.sample("y", rows.mask(target.mask).to_event(1), obs=target.y)
+
+    def guide(self, episode: Episode, w_samples: int = 1, kl_weight: float = 1.0) -> None:
+        """The variational posteriors of Eq. 4."""
+        context, target = episode.handover[self._handover_key()] = self._embed(episode)
+        with each_task(episode), poutine.scale(scale=kl_weight):
+            z = pyro.sample("z", self.z_guide(context, target))
+            with average_over(w_samples):
+                pyro.sample("w", self.w_guide(z, context, target))
+
+    @torch.no_grad()
+    def condition(self, context: Points) -> Predictive:
+        """Eq. 3 as a function of the query inputs. It is never given their y."""
+        parts = self.features, self.z_prior, self.w_prior, self.likelihood
+        return Predictive(*parts, self.embed(context), *self.prediction_samples)
+
+    def embed(self, points: Points) -> Points:
+        """The points as the parts see them: x replaced by its features."""
+        return replace(points, x=self.features(points.x, points.task))
+
+    def _embed(self, episode: Episode) -> tuple[Points, Points]:
+        return self.embed(episode.context), self.embed(episode.target)
+
+    def _handover_key(self) -> tuple[nn.Module, bool]:
+        return self, torch.is_grad_enabled()
+
+
+@contextmanager
+def each_task(episode: Episode) -> Iterator[None]:
+    """The product over m in Eq. 2, for a batch of episodes. A task without targets does not count."""
+    has_targets = episode.target.mask.any(-1)
+    with (
+        pyro.plate("episodes", has_targets.shape[0], dim=-2),
+        pyro.plate("tasks", has_targets.shape[1], dim=-1),
+        poutine.mask(mask=has_targets),
+        poutine.scale(scale=episode.weight),
+    ):
+        yield
+
+
+@contextmanager
+def average_over(w_samples: int) -> Iterator[None]:
+    """The inner expectation of Eq. 4: Nw samples of w for each sample of z."""
+    with pyro.plate("w_samples", w_samples, dim=-3), poutine.scale(scale=1 / w_samples):
+        yield

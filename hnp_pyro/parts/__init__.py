@@ -1,0 +1,1 @@
+"""The objects that `HNP` is assembled from."""

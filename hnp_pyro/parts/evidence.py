@@ -1,0 +1,134 @@
+"""What a regression context says about its tasks, in closed form: marginal likelihoods under probe settings.
+
+Nothing here is trained. The posteriors over probes anchor the distributions over z and w, and the transformers read
+and correct them. Tensors are [B, O, M, ...]: every output column is treated as an episode of its own.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hnp_pyro.parts.features import SpectralFeatures
+from hnp_pyro.parts.gaussians import Readings, half_log_det, unit_cholesky, whiten
+
+LENGTH, ROUGHNESS, NOISE, AMPLITUDE = range(SETTINGS := 4)  # a task's settings, all as logarithms
+SMOOTH, ROUGH = -5.0, 0.0
+SHAPES = torch.tensor(
+    [(math.log(length), SMOOTH) for length in (0.06, 0.13, 0.24, 0.43, 0.8, 1.5, 3.0)]
+    + [(math.log(length), ROUGH) for length in (0.2, 0.6, 2.0)]
+)
+NOISE_RATIOS = torch.tensor([0.005, 0.04, 0.2, 0.9])
+PROBES = len(SHAPES) * len(NOISE_RATIOS)
+AMPLITUDE_PRIOR_ROWS = 3.0  # the inverse-gamma prior on the signal's variance is worth this many rows
+
+STRENGTHS = torch.tensor([0.0, 0.75, 0.97])  # the probed correlations between two tasks' functions
+RELATIONS = torch.cat([STRENGTHS, -STRENGTHS[1:]])
+LOG_GAINS = torch.linspace(-2, 2, 21)
+LOG_GAIN_PRIOR = (1 / (1 + (LOG_GAINS / 0.25).square())).log().log_softmax(0)
+PAIR_BUDGET = 2**23  # matrix entries in memory at once
+
+
+class TaskEvidence(NamedTuple):
+    log_evidence: Tensor  # [B, O, M, PROBES], relative to the best probe
+    settings: Tensor  # [B, O, M, PROBES, SETTINGS]
+
+    def moments(self, others: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """Posterior mean and deviation of the settings, [B, O, M, SETTINGS], given further log evidence."""
+        weights = (self.log_evidence + others).softmax(-1)[..., None]
+        mean = (weights * self.settings).sum(-2)
+        return mean, ((weights * (self.settings - mean[..., None, :]).square()).sum(-2) + 0.01).sqrt()
+
+
+class PairEvidence(NamedTuple):
+    """For task m (third dimension) about task j (fourth)."""
+
+    log_evidence: Tensor  # [B, O, M, M, RELATIONS], relative to no relation
+    log_gain: Tensor  # [B, O, M, M, RELATIONS]: how much larger j's function is than m's
+    shift: Tensor  # [B, O, M, M, 2]: which way the relation pulls the length scale and the noise, in [-1, 1]
+
+
+def _student_evidence(half_log_determinant: Tensor, misfit: Tensor, count: Tensor) -> Tensor:
+    """The log marginal likelihood with the amplitude integrated out, up to a constant."""
+    return -half_log_determinant - (AMPLITUDE_PRIOR_ROWS + count) / 2 * (AMPLITUDE_PRIOR_ROWS + misfit).log()
+
+
+@torch.no_grad()
+def probe_tasks(rows: Readings, count: Tensor, features: SpectralFeatures) -> TaskEvidence:
+    """`rows` are [B, O, M, N, ...] with unit noise, and `count` [B, 1, M] says how many they stand for."""
+    shapes, ratios = SHAPES.to(count.device), NOISE_RATIOS.to(rows.values)
+    spectra = features.spectrum(shapes[:, 0], shapes[:, 1])
+    step = max(1, PAIR_BUDGET // (rows.values.numel() * rows.values.shape[-1] * len(ratios)))
+    log_dets, misfits = [], []
+    for some in spectra.split(step):
+        gram = Readings(rows.design[..., None, :, :], rows.values).gram(some)
+        factor = unit_cholesky(gram[..., None, :, :] * ratios[:, None, None] ** -2)
+        log_dets.append(half_log_det(factor) + count[..., None, None] * ratios.log())
+        misfits.append(whiten(factor, rows.values[..., None, None, :, None]).square().sum((-2, -1)) / ratios**2)
+    log_det, misfit, count = torch.cat(log_dets, -2), torch.cat(misfits, -2), count[..., None, None]
+
+    log_evidence = _student_evidence(log_det, misfit, count).flatten(-2)
+    amplitude = ((AMPLITUDE_PRIOR_ROWS + misfit) / (AMPLITUDE_PRIOR_ROWS + count)).log() / 2
+    settings = torch.broadcast_tensors(shapes[:, :1], shapes[:, 1:], amplitude + ratios.log(), amplitude)
+    best = log_evidence.amax(-1, keepdim=True)
+    return TaskEvidence((log_evidence - best).float(), torch.stack(settings, -1).flatten(-3, -2).float())
+
+
+@torch.no_grad()
+def probe_pairs(rows: Readings, count: Tensor, features: SpectralFeatures, tasks: TaskEvidence) -> PairEvidence:
+    """How well each correlation, sign and gain explains two tasks' rows together."""
+    *batch, task_count, row_count = rows.values.shape
+    blank = count.new_zeros(*batch, task_count, task_count, len(RELATIONS), dtype=torch.float32)
+    result = PairEvidence(blank, blank.clone(), blank[..., :2].clone())
+    pairs = torch.triu_indices(task_count, task_count, 1, device=count.device)
+    step = max(1, PAIR_BUDGET // (math.prod(batch) * 12 * (2 * row_count) ** 2))
+    for first, second in pairs.split(step, 1) if task_count > 1 else ():
+        found = _probe_pairs(rows, count, features, tasks, first, second)
+        for whole, part, mirror in zip(result, found, (1, -1, 1)):
+            whole[:, :, first, second], whole[:, :, second, first] = part.float(), mirror * part.float()
+    return result
+
+
+def _probe_pairs(
+    rows: Readings, count: Tensor, features: SpectralFeatures, tasks: TaskEvidence, first: Tensor, second: Tensor
+) -> PairEvidence:
+    # Two length scales by two noise levels, either side of what the two tasks suggest if unrelated.
+    relative = tasks.settings[:, :, first].clone()
+    relative[..., NOISE] -= relative[..., AMPLITUDE]
+    mean, deviation = TaskEvidence(tasks.log_evidence[:, :, first], relative).moments(tasks.log_evidence[:, :, second])
+    sides = mean.new_tensor([-1.0, 1.0])
+    either_side = mean[..., None] + deviation[..., None] * sides
+    spectra = features.spectrum(either_side[..., LENGTH, :], mean[..., ROUGHNESS, None])
+    ratios = either_side[..., NOISE, None, :, None].double().exp()  # [..., 1, 2, 1]
+
+    both = Readings(torch.cat([rows.design[:, :, first], rows.design[:, :, second]], -2)[..., None, :, :], rows.values)
+    is_second = torch.arange(2, device=count.device).repeat_interleave(rows.values.shape[-1])
+    same_task = is_second[:, None] == is_second
+    # The last feature is the intercept, which the two never share.
+    offsets = Readings(both.design[..., -1:], rows.values).gram(spectra[..., -1:])
+    gram = both.gram(spectra)
+    own, across = gram * same_task, (gram - offsets) * ~same_task
+    covariance = own[..., None, :, :] + STRENGTHS.to(gram)[:, None, None] * across[..., None, :, :]
+    factor = unit_cholesky(covariance[..., None, :, :, :] * ratios[..., None, None] ** -2)
+
+    # Any sign and gain only rescale the two tasks' y, so one factorisation serves them all.
+    values = torch.cat([rows.values[:, :, first], rows.values[:, :, second]], -1)
+    by_task = values[..., None] * torch.stack([1 - is_second, is_second], -1)
+    whitened = whiten(factor, by_task[..., None, None, None, :, :])
+    form = (whitened.mT @ whitened) / ratios[..., None, None] ** 2
+    strength = torch.tensor([0, 1, 2, 1, 2], device=count.device)
+    form, log_gains = form[..., strength, :, :, None], LOG_GAINS.to(gram)
+    cross = 2 * RELATIONS.to(gram).sign()[:, None] * form[..., 0, 1, :]
+    misfit = form[..., 0, 0, :] * log_gains.exp() + form[..., 1, 1, :] / log_gains.exp() + cross
+    first_count, second_count = (count[:, :, which, None, None, None, None] for which in (first, second))
+    total = first_count + second_count
+    log_det = half_log_det(factor)[..., strength, None] + total * ratios[..., None].log()
+    log_det = log_det + (second_count - first_count) * log_gains / 2
+    joint = _student_evidence(log_det, misfit, total) + LOG_GAIN_PRIOR.to(gram)  # [..., length, noise, relation, gain]
+
+    by_gain, by_setting = joint.logsumexp((-4, -3)), joint.logsumexp(-1)
+    log_evidence = by_gain.logsumexp(-1)
+    pull = by_setting.logsumexp(-1).flatten(-2).softmax(-1) - by_setting[..., 0].flatten(-2).softmax(-1)
+    corners = torch.cartesian_prod(sides, sides).to(pull)
+    return PairEvidence(log_evidence - log_evidence[..., :1], by_gain.softmax(-1) @ log_gains, pull @ corners / 2)

@@ -1,0 +1,202 @@
+"""The two Gaussian families. Both keep their parameters small when a plate expands them."""
+
+import copy
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from pyro.distributions import Independent, Normal, TorchDistribution, constraints
+from pyro.distributions.score_parts import ScoreParts
+from torch import Size, Tensor
+from torch.distributions import kl_divergence, register_kl
+
+from hnp_pyro.predictive import linear
+
+LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+
+
+class _Gaussian(TorchDistribution):
+    arg_constraints: dict[str, constraints.Constraint] = {}
+    has_rsample = True
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, len(self.event_shape))
+
+    def expand(self, batch_shape: Size, _instance: None = None) -> "_Gaussian":
+        expanded = copy.copy(self)
+        expanded._batch_shape = Size(batch_shape)
+        return expanded
+
+
+class DiagonalNormal(_Gaussian):
+    """Independent normals over the last `event_dims` dimensions. `scale` broadcasts against `loc`."""
+
+    def __init__(self, loc: Tensor, scale: Tensor, event_dims: int) -> None:
+        self.loc, self.scale = loc, scale
+        self._drawn: tuple[Tensor, Tensor] | None = None  # the last sample and its noise
+        shape = torch.broadcast_tensors(loc, scale)[0].shape
+        super().__init__(shape[:-event_dims], shape[-event_dims:], validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc.expand(self.shape())
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale.square().expand(self.shape())
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return torch.addcmul(self.loc, self.scale, noise)
+
+    def rsample(self, sample_shape: Size = Size()) -> Tensor:  # noqa: B008
+        noise = torch.randn(self.shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
+        self._drawn = self.from_noise(noise), noise
+        return self._drawn[0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._log_density((value - self.loc) * self.scale.reciprocal())
+
+    def score_parts(self, value: Tensor) -> ScoreParts:
+        # At its own sample the density is a function of the noise, which spares a guide most of a backward pass.
+        if self._drawn is None or value is not self._drawn[0] or not self.has_rsample:
+            return super().score_parts(value)
+        log_prob = self._log_density(self._drawn[1])
+        return ScoreParts(log_prob, 0, log_prob)
+
+    def _log_density(self, noise: Tensor) -> Tensor:
+        first = -len(self.event_shape)
+        log_scale = self.scale.log().expand(*self.scale.shape[:first], *self.event_shape).flatten(first).sum(-1)
+        constant = log_scale + self.event_shape.numel() * LOG_SQRT_2PI
+        return -noise.square().flatten(first).sum(-1) / 2 - constant.expand(self.batch_shape)
+
+    def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and variance of features . w, [..., B, M, N, O]."""
+        if self.scale.shape[-1] == 1:
+            variance = torch.linalg.vector_norm(features, dim=-1, keepdim=True).square() * self.scale.mT.square()
+        else:
+            variance = linear(features.square(), self.scale.square())
+        return linear(features, self.loc), variance
+
+
+@register_kl(DiagonalNormal, DiagonalNormal)
+def _kl_diagonal(q: DiagonalNormal, p: DiagonalNormal) -> Tensor:
+    q_normal, p_normal = (Independent(Normal(d.loc, d.scale), len(d.event_shape)) for d in (q, p))
+    return kl_divergence(q_normal, p_normal).expand(torch.broadcast_shapes(q.batch_shape, p.batch_shape))
+
+
+class Readings(NamedTuple):
+    """Linear observations of a weight vector: values = design . w + unit normal noise. Zero rows say nothing."""
+
+    design: Tensor  # [..., N, F]
+    values: Tensor  # [..., N]
+
+    def times(self, factor: Tensor) -> "Readings":
+        """The same readings with their noise divided by `factor` [..., N or 1]."""
+        return Readings(self.design * factor[..., None], self.values * factor)
+
+    def join(self, other: "Readings") -> "Readings":
+        batch = torch.broadcast_shapes(self.values.shape[:-1], other.values.shape[:-1])
+        design = torch.cat([part.design.expand(*batch, -1, -1) for part in (self, other)], -2)
+        return Readings(design, torch.cat([part.values.expand(*batch, -1) for part in (self, other)], -1))
+
+    def gram(self, variance: Tensor) -> Tensor:
+        """[..., N, N]: the covariance of design . w when w ~ N(0, diag(variance))."""
+        return (self.design * variance[..., None, :]) @ self.design.mT
+
+    def cholesky(self, variance: Tensor) -> Tensor:
+        """The Cholesky factor of the values' covariance."""
+        return unit_cholesky(self.gram(variance))
+
+    def blurred(self, variance: Tensor) -> "Readings":
+        """Readings of w + e, with unknown e ~ N(0, diag(variance)), restated as readings of w."""
+        factor = self.cholesky(variance)
+        return Readings(whiten(factor, self.design), whiten(factor, self.values[..., None])[..., 0])
+
+    def compressed(self) -> "Readings":
+        """The same likelihood in at most F + 1 rows. Skipped in training: QR has no gradient at low rank."""
+        rows, features = self.design.shape[-2:]
+        if rows <= features + 1 or self.design.requires_grad or self.values.requires_grad:
+            return self
+        design = self.design.expand(*self.values.shape, -1)
+        triangle = torch.linalg.qr(torch.cat([design, self.values[..., None]], -1), mode="r").R
+        return Readings(triangle[..., :-1], triangle[..., -1])
+
+
+def unit_cholesky(gram: Tensor) -> Tensor:
+    """chol(I + gram), without the error check that would wait for the device."""
+    return torch.linalg.cholesky_ex(gram + torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)).L
+
+
+def whiten(factor: Tensor, columns: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, columns, upper=False)
+
+
+def half_log_det(factor: Tensor) -> Tensor:
+    return factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+class ConditionedNormal(_Gaussian):
+    """w ~ N(centre, diag(spread)) conditioned on readings of w - centre: Bayesian linear regression, event [O, F].
+
+    The covariance is full, but all the work is done in the N x N space of the readings.
+    """
+
+    def __init__(self, centre: Tensor, spread: Tensor, readings: Readings) -> None:
+        self.centre, self.spread, self.readings = centre, spread, readings
+        self.factor = readings.cholesky(spread)
+        self.residual = whiten(self.factor, readings.values[..., None])
+        super().__init__(self.factor.shape[:-3], Size([self.factor.shape[-3], spread.shape[-1]]), validate_args=False)
+
+    def observe(self, features: Tensor, y: Tensor, precision_root: Tensor) -> "ConditionedNormal":
+        """Also given rows features [B, M, N, F] and y [B, M, N, O]; `precision_root` [..., O, N] is 1 / noise."""
+        features = features.to(self.spread.dtype)
+        more = Readings(features[..., None, :, :], (y - linear(features, self.centre)).mT).times(precision_root)
+        return ConditionedNormal(self.centre, self.spread, self.readings.join(more))
+
+    @cached_property
+    def _explained(self) -> Tensor:
+        """[..., O, N, F], such that the covariance is diag(spread) - explained' explained."""
+        return whiten(self.factor, self.readings.design) * self.spread[..., None, :]
+
+    @cached_property
+    def _loc(self) -> Tensor:
+        return self.centre + (self.residual.mT @ self._explained)[..., 0, :]
+
+    @property
+    def mean(self) -> Tensor:
+        return self._loc.expand(self.shape())
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.spread - self._explained.square().sum(-2)).expand(self.shape())
+
+    def rsample(self, sample_shape: Size = Size()) -> Tensor:  # noqa: B008
+        # Matheron's rule: draw from the prior, then correct by what the draw gets wrong about the readings.
+        design, values = self.readings
+        draw = self.spread.sqrt() * values.new_empty(self.shape(sample_shape)).normal_()
+        seen = _apply(design, draw)
+        surprise = values - seen - torch.randn_like(seen)
+        weights = whiten(self.factor, surprise[..., None])
+        weights = torch.linalg.solve_triangular(self.factor.mT, weights, upper=True)[..., 0]
+        return self.centre + draw + self.spread * _apply(design.mT, weights)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # Bayes' rule: prior times likelihood over evidence.
+        offset = value - self.centre
+        log_prior = -(offset.square() / self.spread + self.spread.log()).sum(-1) / 2 - offset.shape[-1] * LOG_SQRT_2PI
+        log_likelihood = -(self.readings.values - _apply(self.readings.design, offset)).square().sum(-1) / 2
+        log_evidence = -self.residual.square().sum((-2, -1)) / 2 - half_log_det(self.factor)
+        return (log_prior + log_likelihood - log_evidence).sum(-1)
+
+    def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and variance of features . w, [..., B, M, N, O]."""
+        features = features.to(self.spread.dtype)
+        explained = torch.einsum("...bmokf,bmnf->...bmokn", self._explained, features)
+        variance = linear(features.square(), self.spread) - explained.square().sum(-2).mT
+        return linear(features, self._loc), variance.clamp_min(0)
+
+
+def _apply(matrix: Tensor, vector: Tensor) -> Tensor:
+    return torch.einsum("...ij,...j->...i", matrix, vector)

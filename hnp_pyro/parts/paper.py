@@ -1,0 +1,108 @@
+"""The inference modules of Eq. 5 to 10. Priors and guides share them, and differ only in the rows they are shown."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hnp_pyro.episode import Points
+from hnp_pyro.errors import InputError
+from hnp_pyro.parts.attention import TokenBlock, mlp
+from hnp_pyro.parts.gaussians import DiagonalNormal
+
+HEAD_WIDTH = 64
+MIN_SCALE = 1e-3
+
+
+def averaging_block(width: int) -> TokenBlock:
+    """A block that starts out near the mean of its rows, so that w starts out near the class centroids."""
+    block = TokenBlock(width, heads=math.gcd(width, 8))
+    for projection in (block.value, block.output):
+        nn.init.eye_(projection.weight)
+        nn.init.zeros_(projection.bias)
+    nn.init.zeros_(block.query.weight)
+    block.mlp = mlp(width, width, width, starts_at_zero=True)
+    return block
+
+
+class GaussianHead(nn.Module):
+    """Eq. 7 and 10: a mean MLP and a softplus MLP on a refined token. The mean has a skip connection."""
+
+    def __init__(self, width: int, conditions: int = 0) -> None:
+        super().__init__()
+        self.from_token = nn.Linear(width, 2 * HEAD_WIDTH)
+        self.from_condition = nn.Linear(conditions, 2 * HEAD_WIDTH, bias=False) if conditions else None
+        self.loc, self.scale = nn.Linear(HEAD_WIDTH, width), nn.Linear(HEAD_WIDTH, width)
+        for weight in (*self.loc.parameters(), *self.scale.parameters()):
+            nn.init.zeros_(weight)
+
+    def forward(self, token: Tensor, condition: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        hidden = self.from_token(token)
+        if self.from_condition is not None:  # a first layer over [token; condition], applied to each half once
+            hidden = hidden + self.from_condition(condition)
+        for_loc, for_scale = functional.gelu(hidden).chunk(2, -1)
+        return token + self.loc(for_loc), functional.softplus(self.scale(for_scale)) + MIN_SCALE
+
+
+class ClassRows(nn.Module):
+    """Classification: a row is its features, and the token of class o sees the rows of class o."""
+
+    def forward(self, points: Points) -> tuple[Tensor, Tensor]:
+        return points.x, points.y > 0
+
+
+class RegressionRows(nn.Module):
+    """Regression: a row is an embedding of its features and y, and the token of each column sees every row."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.embed = mlp(width * (1 + outputs) + outputs, width, width)
+
+    def forward(self, points: Points) -> tuple[Tensor, Tensor]:
+        products = (points.x[..., None, :] * points.y[..., None]).flatten(-2)
+        return self.embed(torch.cat([points.x, points.y, products], -1)), points.mask[..., None].expand_as(points.y)
+
+
+class TaskTransformer(nn.Module):
+    """Eq. 5 to 7: the distribution over z[m], from task m's rows and its token nu[m]."""
+
+    def __init__(self, rows: nn.Module, width: int, tasks: int) -> None:
+        super().__init__()
+        self.rows, self.block, self.head = rows, averaging_block(width), GaussianHead(width)
+        self.nu = nn.Parameter(0.02 * torch.randn(tasks + 1, width))
+
+    def forward(self, points: Points) -> DiagonalNormal:
+        rows, _ = points.once(self.rows)
+        token = self.block(self.nu[points.task][..., None, :], rows, points.mask[..., None, :])
+        return DiagonalNormal(*self.head(token[..., 0, :]), event_dims=1)
+
+
+class OutputTransformer(nn.Module):
+    """Eq. 8 to 10: the distribution over w[m, o], from all tasks' rows of output o, its token omega[o], and z[m]."""
+
+    def __init__(self, rows: nn.Module, width: int, outputs: int) -> None:
+        super().__init__()
+        self.rows, self.block, self.head = rows, averaging_block(width), GaussianHead(width, conditions=width)
+        self.omega = nn.Parameter(0.02 * torch.randn(outputs, width))
+
+    def forward(self, z: Tensor, points: Points) -> DiagonalNormal:
+        outputs = points.y.shape[-1]
+        if outputs > len(self.omega):
+            raise InputError(
+                f"This model has tokens for {len(self.omega)} classes and was given {outputs}: "
+                f"train it with --ways {outputs}, or use the default variant."
+            )
+        rows, visible = points.once(self.rows)
+        # z enters after the block, so one run of it serves every task and every sample of z.
+        tokens = self.block(self.omega[:outputs], rows.flatten(1, 2), visible.flatten(1, 2).mT)
+        return DiagonalNormal(*self.head(tokens[:, None], z[..., None, :]), event_dims=2)
+
+
+class NoiseFromZ(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.net = mlp(width, HEAD_WIDTH, outputs, starts_at_zero=True)
+
+    def forward(self, z: Tensor, context: Points) -> Tensor:
+        return functional.softplus(self.net(z)) + MIN_SCALE

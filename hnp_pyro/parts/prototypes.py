@@ -1,0 +1,129 @@
+"""What a classification context says, in closed form: centroids, a ridge fit, and how well they hold up.
+
+Nothing here is trained, and nothing depends on the order or the number of the classes. Features have about unit length.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hnp_pyro.episode import Points
+
+RIDGE = 1.0
+# Candidate inverse temperatures for the centroids and for the ridge fit, with a weak prior over the pairs.
+SHARPNESS = torch.cartesian_prod(torch.tensor([0.7, 3.0, 7.0, 14.0, 28.0]), torch.tensor([1.0, 2.5, 5.0, 10.0, 20.0]))
+TYPICAL_LOG_SHARPNESS = torch.tensor([7.0, 5.0]).log()
+SHARPNESS_PRIOR = -(SHARPNESS.log() - TYPICAL_LOG_SHARPNESS).square().sum(-1) / 2
+CELL_STATISTICS, OVERALL_STATISTICS = 8, 7
+
+
+class Cells(NamedTuple):
+    """A cell is the rows of one class in one task."""
+
+    total: Tensor  # [B, M, O, F]
+    count: Tensor  # [B, M, O]
+
+
+def read_cells(points: Points) -> Cells:
+    return Cells(points.y.mT @ points.x, points.y.sum(-2))
+
+
+def saturating(count: Tensor) -> Tensor:
+    """A count as a bounded feature, so that contexts larger than any in training stay in range."""
+    return count / (count + 3)
+
+
+def own_row_statistics(points: Points) -> Tensor:
+    """[B, M, N, 4]: each row's likeness to the rest of its class and to the other classes, within its task."""
+    cells = points.once(read_cells)
+    likeness, siblings = points.x @ cells.total.mT, points.y @ cells.count[..., None] - 1
+    own = (likeness * points.y).sum(-1, keepdim=True) - torch.linalg.vector_norm(points.x, dim=-1, keepdim=True) ** 2
+    others = likeness / cells.count.clamp_min(1)[..., None, :] * (1 - points.y)
+    siblings, classes = siblings.clamp_min(0), (cells.count > 0).sum(-1)[..., None, None]
+    mean_other = others.sum(-1, keepdim=True) / (classes - 1).clamp_min(1)
+    return torch.cat([own / siblings.clamp_min(1), saturating(siblings), mean_other, others.amax(-1, keepdim=True)], -1)
+
+
+class Anchor(NamedTuple):
+    trust: Tensor  # [B, M]: low where a task's labels disagree with the other tasks'
+    ridge: Tensor  # [B, O, F]
+    log_sharpness: Tensor  # [B, 2], for centroids and ridge, by leave-one-out
+    cell_statistics: Tensor  # [B, M, O, CELL_STATISTICS]
+    overall: Tensor  # [B, OVERALL_STATISTICS]
+
+
+@torch.no_grad()
+def read_anchor(context: Points) -> Anchor:
+    cells = context.once(read_cells)
+    trust, cell_statistics = _agreement(cells)
+    x, y = context.x.flatten(1, 2), context.y.flatten(1, 2)
+    weight = (trust[..., None] * context.mask).flatten(1)[..., None]
+    ridge, ridge_scores = _ridge(x, y, weight)
+
+    # Cosine of each row to each class's centroid, with the row taken out of its own.
+    totals = (trust[..., None, None] * cells.total).sum(1)
+    products, removed = x @ totals.mT, y * weight
+    own_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
+    lengths = totals.square().sum(-1)[:, None] - removed * (2 * products - removed * own_square)
+    cosines = (products - removed * own_square) * lengths.clamp_min(1e-4).rsqrt()
+
+    class_count = cells.count.sum(1)
+    held_out = removed * (class_count > 1.5)[:, None]  # a class's only row cannot be predicted from the rest
+    scores = torch.stack([cosines.mT, ridge_scores.mT], 1)
+    logits = (SHARPNESS.to(x) @ scores.flatten(2)).unflatten(2, scores.shape[2:])
+    fit = logits.log_softmax(2).flatten(2) @ held_out.mT.flatten(1)[..., None]
+    beliefs = (fit[..., 0] + SHARPNESS_PRIOR.to(x)).softmax(-1)
+    log_sharpness, checked = beliefs @ SHARPNESS.to(x).log(), held_out.sum((1, 2))
+    overall = [
+        ((beliefs * fit[..., 0]).sum(-1) / checked.clamp_min(1)).exp(),
+        (cosines * held_out).sum((1, 2)) / checked.clamp_min(1),
+        saturating(checked / 10),
+        saturating(class_count.mean(-1)),
+        saturating((class_count > 0).sum(-1)),
+    ]
+    overall = torch.cat([torch.stack(overall, -1), log_sharpness - TYPICAL_LOG_SHARPNESS.to(x)], -1)
+    return Anchor(trust, ridge, log_sharpness, cell_statistics, overall)
+
+
+def _agreement(cells: Cells) -> tuple[Tensor, Tensor]:
+    """How much nearer each cell is to its own class in the other tasks than to their other classes."""
+    direction = functional.normalize(cells.total, dim=-1)
+    elsewhere = direction.sum(1, keepdim=True) - direction
+    present = (cells.count > 0).to(direction)
+    witnesses = present.sum(1, keepdim=True) - present
+    likeness = direction @ elsewhere.mT / witnesses.clamp_min(1)[..., None, :]
+    own = likeness.diagonal(dim1=-2, dim2=-1)
+    rivals = likeness - own.diag_embed()
+    witnessed = (witnesses > 0).to(direction)
+    usual = rivals.sum(-1) / (witnessed.sum(-1, keepdim=True) - 1).clamp_min(1)
+    comparable = present * witnessed
+    compared = comparable.sum(-1)
+    agreement = ((own - usual) * comparable).sum(-1) / compared.clamp_min(1)
+    relative = (agreement / agreement.amax(-1, keepdim=True).clamp_min(1e-3)).clamp_min(-1).where(compared > 0, 1)
+    # With few cells to compare, disagreement may be chance.
+    doubt = 0.3 * (-compared).exp().sqrt()
+    trust = (12 * (relative + doubt - 0.35)).sigmoid().clamp_min(0.01)
+    tightness = torch.linalg.vector_norm(cells.total, dim=-1) / cells.count.clamp_min(1)
+    statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.count), saturating(witnesses)
+    per_task = (value[..., None].expand_as(own) for value in (agreement, relative))
+    return trust / trust.amax(-1, keepdim=True), torch.stack([*statistics, *per_task], -1)
+
+
+def _ridge(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Weighted ridge regression on the labels: weights [B, O, F], and each row's leave-one-out scores [B, rows, O]."""
+    root = weight.sqrt()
+    y = y - y.mean(-1, keepdim=True)
+    design, is_wide = x * root, x.shape[1] <= x.shape[2]
+    gram = design @ design.mT if is_wide else design.mT @ design
+    gram.diagonal(dim1=-2, dim2=-1).add_(RIDGE)
+    identity = torch.eye(gram.shape[-1], dtype=x.dtype, device=x.device)
+    whitener = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
+    if is_wide:
+        weights = (whitener.mT @ (whitener @ (y * root))).mT @ design
+        leverage = 1 - RIDGE * whitener.square().sum(-2)[..., None]
+    else:
+        weights = (y * root).mT @ design @ whitener.mT @ whitener
+        leverage = (design @ whitener.mT).square().sum(-1, keepdim=True)
+    return weights, (x @ weights.mT - leverage * y) / (1 - leverage)

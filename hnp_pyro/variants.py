@@ -1,0 +1,89 @@
+"""Building a model for a pool, by a variant's name or from a user's own function."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hnp_pyro.assemblies import default, paper
+from hnp_pyro.contract import Model, Record, Spec
+from hnp_pyro.data.pool import Pool
+from hnp_pyro.data.scaling import RegressionScaler, known_tasks
+from hnp_pyro.data.sphere import SphereScaler
+from hnp_pyro.data.splits import Split, split_pool
+from hnp_pyro.errors import InputError
+from hnp_pyro.prediction import seeded
+
+Builder = Callable[..., Model]  # a function or class, called with a `Spec` and keyword options
+
+VARIANTS: dict[str, Builder] = {"default": default, "paper": paper}
+SCALERS: dict[str, Any] = {"classification": SphereScaler, "regression": RegressionScaler}
+DEFAULT_WAYS = 5
+MAX_KNOWN_TASKS = 1000
+UNTRAINED_WAVES = 64, 192  # for one input and for more; without training they cannot move to where they are needed
+
+
+def find_variant(name: str, custom: Iterable[Builder] = ()) -> Builder:
+    """Only the built-in variants and those handed in are looked at: a name never triggers an import."""
+    builders = VARIANTS | {custom_name(builder): builder for builder in custom}
+    if name in builders:
+        return builders[name]
+    if name.startswith("custom:"):
+        own = name.removeprefix("custom:")
+        raise InputError(f"This model was built by your own {own}: open it with hnp_pyro.load(path, custom=[{own}]).")
+    raise InputError(f"There is no variant {name!r}; choose from {', '.join(VARIANTS)}.")
+
+
+def custom_name(builder: Builder) -> str:
+    if not hasattr(builder, "__name__"):
+        raise InputError("A variant must be a name, a function or a class; pass its keywords as options=.")
+    return f"custom:{builder.__name__}"
+
+
+def structure(model: nn.Module) -> dict[str, str]:
+    return {name: type(module).__name__ for name, module in model.named_modules()}
+
+
+def assemble(builder: Builder, spec: Spec, scaler: nn.Module, record: Record, seed: int = 0) -> Model:
+    with seeded(seed, torch.device("cpu")):
+        model = builder(spec, **record.options)
+    model.scaler, model.record = scaler, record
+    model.built_as = structure(model)
+    return model
+
+
+def build(
+    data: Pool | Split,
+    variant: str | Builder = "default",
+    *,
+    options: dict[str, Any] | None = None,
+    ways: int | None = None,
+    seed: int = 0,
+) -> Model:
+    """An untrained model sized for the data, with its scaler fitted on the training rows alone."""
+    builder = find_variant(variant) if isinstance(variant, str) else variant
+    name = next((name for name, known in VARIANTS.items() if known is builder), None) or custom_name(builder)
+    split = split_pool(data) if isinstance(data, Pool) else data
+    pool, tasks = split.train, known_tasks(split.train)
+    if len(tasks) > MAX_KNOWN_TASKS:
+        raise InputError(f"The data has {len(tasks):,} tasks; the limit is {MAX_KNOWN_TASKS:,}. Check the task column.")
+    if pool.kind == "classification":
+        classes = len(np.unique(pool.y))
+        outputs = ways or (classes if split.has_fixed_classes else min(DEFAULT_WAYS, classes))
+    else:
+        outputs = pool.y.shape[1]
+    scaler = SCALERS[pool.kind].fit(pool, tasks)
+    record = Record(name, dict(options or {}), pool.source)
+    return assemble(builder, Spec(pool.kind, scaler.width, outputs, tasks), scaler, record, seed)
+
+
+def untrained_prior(context: Pool) -> Model:
+    """The default variant's closed forms alone, scaled to the given rows."""
+    scaler = SCALERS[context.kind].fit(context, ())
+    options: dict[str, Any] = {"transformers": False}
+    if context.kind == "regression":
+        options["waves"] = UNTRAINED_WAVES[scaler.width > 1]
+    outputs = context.y.shape[1] if context.kind == "regression" else len(np.unique(context.y))
+    return assemble(default, Spec(context.kind, scaler.width, outputs), scaler, Record("default", options))
