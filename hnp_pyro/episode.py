@@ -26,6 +26,12 @@ class Points:
     task: Tensor  # [B, M]: 1 + the task's place in `Spec.tasks`, or UNKNOWN_TASK
     _results: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False)
 
+    @classmethod
+    def blank(cls, inputs: int, outputs: int, device: torch.device) -> "Points":
+        """One unknown task with no rows."""
+        zeros = torch.zeros(1, 1, 1, inputs + outputs, device=device)
+        return cls(zeros[..., :inputs], zeros[..., inputs:], zeros[..., 0].bool(), zeros[..., 0, 0].long())
+
     def once(self, function: Callable[..., T], *args: Any) -> T:
         """`function(*args, self)`, computed once for all the parts that ask with these very arguments."""
         key = (function, *map(id, args))

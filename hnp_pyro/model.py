@@ -76,6 +76,19 @@ class HNP(Model):
         """The points as the parts see them: x replaced by its features."""
         return replace(points, x=self.features(points.x, points.task))
 
+    @property
+    def z_size(self) -> int:
+        """Z, for parts that need it when they are built."""
+        return self.z_prior(self._blank_context()).event_shape[0]
+
+    @property
+    def feature_size(self) -> int:
+        """F, the length of one output's w."""
+        return self._blank_context().x.shape[-1]
+
+    def _blank_context(self) -> Points:
+        return self.embed(Points.blank(self.spec.width, self.spec.outputs, self.device))
+
     def _embed(self, episode: Episode) -> tuple[Points, Points]:
         return self.embed(episode.context), self.embed(episode.target)
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from hnp_pyro.assemblies import default, paper
+from hnp_pyro.assemblies.default import default
+from hnp_pyro.assemblies.paper import paper
 from hnp_pyro.contract import Model, Record, Spec
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.scaling import RegressionScaler, known_tasks

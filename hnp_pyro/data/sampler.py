@@ -1,4 +1,4 @@
-"""Drawing episodes as row numbers. Tasks are drawn evenly whatever their size, and no row is both context and target."""
+"""Drawing episodes as row numbers. Tasks are drawn evenly whatever their size; no row is both context and target."""
 
 from dataclasses import dataclass, field
 
