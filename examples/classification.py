@@ -21,7 +21,5 @@ new = pool.take(np.isin(pool.y, ["class 37", "class 38", "class 39"]))
 known, foggy = new.take((np.arange(len(new)) % 20 < 2) & (new.task != "foggy")), new.take(new.task == "foggy")
 classifier = hnp_pyro.HNPClassifier(model).fit(known.x, known.y, task=known.task)
 print(f"\nFoggy camera with no examples of its own: {classifier.score(foggy.x, foggy.y, task='foggy'):.0%} correct")
-print(
-    "Its first row:",
-    dict(zip(classifier.classes_.tolist(), classifier.predict_proba(foggy.x, "foggy")[0].round(2).tolist())),
-)
+first_row = classifier.predict_proba(foggy.x[:1], task="foggy")[0]
+print("Its first row:", ", ".join(f"{name} {p:.2f}" for name, p in zip(classifier.classes_, first_row)))

@@ -34,7 +34,8 @@ class _Estimator(BaseEstimator):
             task = model.spec.tasks[0] if model is not None and len(model.spec.tasks) == 1 else ONLY_TASK
         names = as_names(task, len(x), "task")
         if model is None:
-            model = untrained_prior(Pool(x, task=names, **{"label" if self._kind == "classification" else "y": y}))
+            is_labels = self._kind == "classification"
+            model = untrained_prior(Pool(x, label=y, task=names) if is_labels else Pool(x, y=y, task=names))
         self.conditioned_ = Conditioned(model, x, y, names)
         self.n_features_in_ = x.shape[1]
 

@@ -85,7 +85,7 @@ def held_out_rows(model: Model, pool: Pool, split: str | None = None) -> tuple[P
     if split is not None and split not in present:
         raise InputError(f"The data has no {split} split.")
     if split := split or next((name for name in ("test", "val") if name in present), None):
-        return pool.take(pool.split == split), f"the {split} split"
+        return pool.take(np.asarray(pool.split == split)), f"the {split} split"
     if pool.fingerprint() == model.record.training.get("data"):
         return split_pool(pool).val, "the validation data that stopped training (there is no test split)"
     return pool, "all rows"

@@ -48,7 +48,8 @@ class HNP(Model):
     def model(self, episode: Episode, w_samples: int = 1, kl_weight: float = 1.0) -> None:
         """Eq. 2 and 3. Under `poutine.uncondition` it draws y instead of observing it."""
         self.declare_parameters()
-        context, target = episode.handover.pop(self._handover_key(), None) or self._embed(episode)
+        from_guide = episode.handover.pop(self._handover_key(), None)
+        context, target = from_guide or self._embed(episode)
         with each_task(episode):
             with poutine.scale(scale=kl_weight):
                 z = pyro.sample("z", self.z_prior(context))
@@ -103,7 +104,7 @@ def each_task(episode: Episode) -> Iterator[None]:
     with (
         pyro.plate("episodes", has_targets.shape[0], dim=-2),
         pyro.plate("tasks", has_targets.shape[1], dim=-1),
-        poutine.mask(mask=has_targets),
+        poutine.mask(mask=has_targets),  # type: ignore[call-overload]
         poutine.scale(scale=episode.weight),
     ):
         yield

@@ -50,7 +50,7 @@ class Predictive:
         features: nn.Module,
         z_prior: nn.Module,
         w_prior: nn.Module,
-        likelihood: nn.Module,
+        likelihood: Any,
         context: Points,
         z_samples: int,
         w_samples: int,

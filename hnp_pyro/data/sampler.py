@@ -84,10 +84,9 @@ class ClassSampler:
         if settings.perturb and task_count > 1:
             for episode in range(batch):
                 self._perturb(context[episode], context_class[episode], rng)
-        flat = (array.reshape(batch, task_count, -1) for array in (context, target, context_class, target_class))
-        context, target, context_class, target_class = flat
+        flat = [array.reshape(batch, task_count, -1) for array in (context, target, context_class, target_class)]
         is_named = rng.random(batch) >= UNNAMED * settings.perturb
-        return Draw(context, target, tasks, is_named, ways, context_class, target_class)
+        return Draw(flat[0], flat[1], tasks, is_named, ways, flat[2], flat[3])
 
     @staticmethod
     def _perturb(context: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> None:

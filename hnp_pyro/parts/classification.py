@@ -70,11 +70,11 @@ class PrototypePrior(nn.Module):
         """Class o's token attends to that class's cell in each task."""
         anchor, cells = context.once(read_anchor), context.once(read_cells)
         rows = (self.embed_cell(3 * anchor.cell_statistics) + self.source[context.task][:, :, None]).transpose(1, 2)
-        refined = self.block(self.omega(anchor.overall)[:, None, None], rows, (cells.count > 0).mT[:, :, None])
+        refined = self.block(self.omega(anchor.overall)[:, None, None], rows, (cells.size > 0).mT[:, :, None])
         log_weight, self_reliance = self.cell_head(refined + self.block.reads_rows * rows).transpose(1, 2).unbind(-1)
         per_class = self.class_head(refined[:, :, 0])
         cell_weight = anchor.trust[..., None] * (4 * (log_weight / 4).tanh()).exp()
-        log_spread = per_class[..., 2] + (1.1 - saturating(cells.count.sum(1))).log() / 2
+        log_spread = per_class[..., 2] + (1.1 - saturating(cells.size.sum(1))).log() / 2
         return Weighing(cell_weight, self_reliance - 2, anchor.log_sharpness[:, None] + per_class[..., :2], log_spread)
 
     def _condition(self, z: Tensor, context: Points) -> DiagonalNormal:

@@ -40,7 +40,7 @@ class LowRankFamily(nn.Module):
 
 
 class FlowFamily(nn.Module):
-    """A normalising flow: a spline and an inverse autoregressive step reshape the noise under the part's mean and scale.
+    """A normalising flow: a spline and an autoregressive step reshape the noise under the part's mean and scale.
 
     `size` is the length of z, or of one output's w.
     """

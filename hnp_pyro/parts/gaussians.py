@@ -13,6 +13,7 @@ from torch.distributions import kl_divergence, register_kl
 
 from hnp_pyro.predictive import linear
 
+Shape = Size | list[int] | tuple[int, ...]
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
@@ -24,7 +25,7 @@ class _Gaussian(TorchDistribution):
     def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, len(self.event_shape))
 
-    def expand(self, batch_shape: Size, _instance: None = None) -> "_Gaussian":
+    def expand(self, batch_shape: Shape, _instance: None = None) -> "_Gaussian":
         expanded = copy.copy(self)
         expanded._batch_shape = Size(batch_shape)
         return expanded
@@ -50,8 +51,8 @@ class DiagonalNormal(_Gaussian):
     def from_noise(self, noise: Tensor) -> Tensor:
         return torch.addcmul(self.loc, self.scale, noise)
 
-    def rsample(self, sample_shape: Size = Size()) -> Tensor:  # noqa: B008
-        noise = torch.randn(self.shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        noise = torch.randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
         self._drawn = self.from_noise(noise), noise
         return self._drawn[0]
 
@@ -63,7 +64,7 @@ class DiagonalNormal(_Gaussian):
         if self._drawn is None or value is not self._drawn[0] or not self.has_rsample:
             return super().score_parts(value)
         log_prob = self._log_density(self._drawn[1])
-        return ScoreParts(log_prob, 0, log_prob)
+        return ScoreParts(log_prob, 0, log_prob)  # type: ignore[arg-type]
 
     def _log_density(self, noise: Tensor) -> Tensor:
         first = -len(self.event_shape)
@@ -172,10 +173,10 @@ class ConditionedNormal(_Gaussian):
     def variance(self) -> Tensor:
         return (self.spread - self._explained.square().sum(-2)).expand(self.shape())
 
-    def rsample(self, sample_shape: Size = Size()) -> Tensor:  # noqa: B008
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
         # Matheron's rule: draw from the prior, then correct by what the draw gets wrong about the readings.
         design, values = self.readings
-        draw = self.spread.sqrt() * values.new_empty(self.shape(sample_shape)).normal_()
+        draw = self.spread.sqrt() * values.new_empty(self._extended_shape(sample_shape)).normal_()
         seen = _apply(design, draw)
         surprise = values - seen - torch.randn_like(seen)
         weights = whiten(self.factor, surprise[..., None])

@@ -75,7 +75,8 @@ class TaskTransformer(nn.Module):
     def forward(self, points: Points) -> DiagonalNormal:
         rows, _ = points.once(self.rows)
         token = self.block(self.nu[points.task][..., None, :], rows, points.mask[..., None, :])
-        return DiagonalNormal(*self.head(token[..., 0, :]), event_dims=1)
+        loc, scale = self.head(token[..., 0, :])
+        return DiagonalNormal(loc, scale, event_dims=1)
 
 
 class OutputTransformer(nn.Module):
@@ -96,7 +97,8 @@ class OutputTransformer(nn.Module):
         rows, visible = points.once(self.rows)
         # z enters after the block, so one run of it serves every task and every sample of z.
         tokens = self.block(self.omega[:outputs], rows.flatten(1, 2), visible.flatten(1, 2).mT)
-        return DiagonalNormal(*self.head(tokens[:, None], z[..., None, :]), event_dims=2)
+        loc, scale = self.head(tokens[:, None], z[..., None, :])
+        return DiagonalNormal(loc, scale, event_dims=2)
 
 
 class NoiseFromZ(nn.Module):

@@ -23,7 +23,7 @@ class Cells(NamedTuple):
     """A cell is the rows of one class in one task."""
 
     total: Tensor  # [B, M, O, F]
-    count: Tensor  # [B, M, O]
+    size: Tensor  # [B, M, O]
 
 
 def read_cells(points: Points) -> Cells:
@@ -38,10 +38,10 @@ def saturating(count: Tensor) -> Tensor:
 def own_row_statistics(points: Points) -> Tensor:
     """[B, M, N, 4]: each row's likeness to the rest of its class and to the other classes, within its task."""
     cells = points.once(read_cells)
-    likeness, siblings = points.x @ cells.total.mT, points.y @ cells.count[..., None] - 1
+    likeness, siblings = points.x @ cells.total.mT, points.y @ cells.size[..., None] - 1
     own = (likeness * points.y).sum(-1, keepdim=True) - torch.linalg.vector_norm(points.x, dim=-1, keepdim=True) ** 2
-    others = likeness / cells.count.clamp_min(1)[..., None, :] * (1 - points.y)
-    siblings, classes = siblings.clamp_min(0), (cells.count > 0).sum(-1)[..., None, None]
+    others = likeness / cells.size.clamp_min(1)[..., None, :] * (1 - points.y)
+    siblings, classes = siblings.clamp_min(0), (cells.size > 0).sum(-1)[..., None, None]
     mean_other = others.sum(-1, keepdim=True) / (classes - 1).clamp_min(1)
     return torch.cat([own / siblings.clamp_min(1), saturating(siblings), mean_other, others.amax(-1, keepdim=True)], -1)
 
@@ -69,21 +69,21 @@ def read_anchor(context: Points) -> Anchor:
     lengths = totals.square().sum(-1)[:, None] - removed * (2 * products - removed * own_square)
     cosines = (products - removed * own_square) * lengths.clamp_min(1e-4).rsqrt()
 
-    class_count = cells.count.sum(1)
+    class_count = cells.size.sum(1)
     held_out = removed * (class_count > 1.5)[:, None]  # a class's only row cannot be predicted from the rest
     scores = torch.stack([cosines.mT, ridge_scores.mT], 1)
     logits = (SHARPNESS.to(x) @ scores.flatten(2)).unflatten(2, scores.shape[2:])
     fit = logits.log_softmax(2).flatten(2) @ held_out.mT.flatten(1)[..., None]
     beliefs = (fit[..., 0] + SHARPNESS_PRIOR.to(x)).softmax(-1)
     log_sharpness, checked = beliefs @ SHARPNESS.to(x).log(), held_out.sum((1, 2))
-    overall = [
+    summaries = [
         ((beliefs * fit[..., 0]).sum(-1) / checked.clamp_min(1)).exp(),
         (cosines * held_out).sum((1, 2)) / checked.clamp_min(1),
         saturating(checked / 10),
         saturating(class_count.mean(-1)),
         saturating((class_count > 0).sum(-1)),
     ]
-    overall = torch.cat([torch.stack(overall, -1), log_sharpness - TYPICAL_LOG_SHARPNESS.to(x)], -1)
+    overall = torch.cat([torch.stack(summaries, -1), log_sharpness - TYPICAL_LOG_SHARPNESS.to(x)], -1)
     return Anchor(trust, ridge, log_sharpness, cell_statistics, overall)
 
 
@@ -91,7 +91,7 @@ def _agreement(cells: Cells) -> tuple[Tensor, Tensor]:
     """How much nearer each cell is to its own class in the other tasks than to their other classes."""
     direction = functional.normalize(cells.total, dim=-1)
     elsewhere = direction.sum(1, keepdim=True) - direction
-    present = (cells.count > 0).to(direction)
+    present = (cells.size > 0).to(direction)
     witnesses = present.sum(1, keepdim=True) - present
     likeness = direction @ elsewhere.mT / witnesses.clamp_min(1)[..., None, :]
     own = likeness.diagonal(dim1=-2, dim2=-1)
@@ -105,8 +105,8 @@ def _agreement(cells: Cells) -> tuple[Tensor, Tensor]:
     # With few cells to compare, disagreement may be chance.
     doubt = 0.3 * (-compared).exp().sqrt()
     trust = (12 * (relative + doubt - 0.35)).sigmoid().clamp_min(0.01)
-    tightness = torch.linalg.vector_norm(cells.total, dim=-1) / cells.count.clamp_min(1)
-    statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.count), saturating(witnesses)
+    tightness = torch.linalg.vector_norm(cells.total, dim=-1) / cells.size.clamp_min(1)
+    statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.size), saturating(witnesses)
     per_task = (value[..., None].expand_as(own) for value in (agreement, relative))
     return trust / trust.amax(-1, keepdim=True), torch.stack([*statistics, *per_task], -1)
 

@@ -39,7 +39,7 @@ MAX_OVERRULE = 8.0  # nats by which a transformer may overrule the evidence, so 
 class Reading(NamedTuple):
     centre: Tensor  # [B, O, M, F]: the prior mean of w
     rows: Readings  # of w - centre, at unit noise
-    count: Tensor  # [B, 1, M]
+    size: Tensor  # [B, 1, M]: the number of rows
     evidence: TaskEvidence
 
 
@@ -89,7 +89,7 @@ class SettingsPrior(nn.Module):
         reading = points.once(self.reader)
         evidence, y = reading.evidence, (points.y.movedim(-1, 1)[..., None] / 3).tanh()
         rows = self.embed_row(torch.cat([points.x[:, None].clamp(-3, 3) * y, y, y.square()], -1))
-        fullness = _fullness(reading.count).expand(*y.shape[:3], -1)
+        fullness = _fullness(reading.size).expand(*y.shape[:3], -1)
         told = self.embed_evidence(torch.cat([_squash(evidence.log_evidence), _summary(evidence), fullness], -1))
         token = self.nu[points.task][:, None] + self.column + told
         refined = self.block(token[..., None, :], rows, points.mask[:, None, :, None])[..., 0, :]
@@ -132,16 +132,16 @@ class SharingTransformer(nn.Module):
 
     def forward(self, context: Points) -> Sharing:
         reading = context.once(self.reader)
-        evidence, relations = reading.evidence, RELATIONS.to(reading.count)
-        pairs = probe_pairs(reading.rows, reading.count.double(), self.reader.features, evidence)
+        evidence, relations = reading.evidence, RELATIONS.to(reading.size)
+        pairs = probe_pairs(reading.rows, reading.size.double(), self.reader.features, evidence)
         task_count = context.task.shape[1]
-        is_other = (reading.count > 0)[..., None, :] & ~torch.eye(task_count, dtype=torch.bool, device=relations.device)
+        is_other = (reading.size > 0)[..., None, :] & ~torch.eye(task_count, dtype=torch.bool, device=relations.device)
         is_other = is_other.expand(pairs.log_gain.shape[:-1])
         if not self.uses_z:
             evidence = TaskEvidence(0 * evidence.log_evidence, TYPICAL.to(relations).expand_as(evidence.settings))
 
         log_odds = pairs.log_evidence + RELATION_PRIOR.to(relations)
-        refined, rows = self._attend(context, reading.count, evidence, pairs.shift, log_odds, is_other)
+        refined, rows = self._attend(context, reading.size, evidence, pairs.shift, log_odds, is_other)
         overrule, pooling, gain_gate, log_gain, share_shift = self.pair_head(refined[..., None, :] + rows).split(
             [len(relations), 1, 1, 1, 1], -1
         )
