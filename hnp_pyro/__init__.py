@@ -16,6 +16,7 @@ _HOMES = {
     "Spec": "contract",
     "build": "variants",
     "default": "assemblies.default",
+    "embed": "images",
     "episodes": "data.batches",
     "evaluate": "evaluation",
     "load": "storage",

@@ -1,11 +1,14 @@
 """Where the work runs: the device, and this process's place under `torchrun`."""
 
 import os
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
 from hnp_pyro.errors import InputError
+
+T = TypeVar("T")
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -25,3 +28,12 @@ def join_processes(device: torch.device) -> tuple[int, int]:
             torch.cuda.set_device(device)
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+
+
+def from_every_process(value: T) -> list[T]:
+    """Each process's value, in the order of their ranks. It waits for all of them."""
+    if not distributed.is_initialized():
+        return [value]
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hnp_pyro.cli import evaluate, train
+from hnp_pyro.cli import embed, evaluate, train
 from hnp_pyro.errors import DivergedError, InputError
 
-COMMANDS = (train, evaluate)
+COMMANDS = (embed, train, evaluate)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

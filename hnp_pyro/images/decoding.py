@@ -1,0 +1,24 @@
+"""An image file as the upright RGB picture that a viewer shows.
+
+Pillow decodes, as in torchvision's `ImageFolder`: `torchvision.io`'s own decoders are deprecated.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+# What Pillow raises for a file that is truncated, not an image, or past its limit of 179 million pixels.
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+
+def read_image(path: Path, least_size: int) -> Image.Image:
+    """A large JPEG is decoded at a fraction of its size, but with no side under `least_size`."""
+    with Image.open(path) as file:
+        file.draft("RGB", (least_size, least_size))
+        image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
