@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor, nn
+from torch.distributions import constraints
 
 from hnp_pyro.episode import Episode, Points
 from hnp_pyro.errors import InputError
@@ -64,7 +65,7 @@ class Record:
 
 
 @effectful(type="param")
-def _param_site(parameter: nn.Parameter) -> Tensor:
+def _param_site(parameter: nn.Parameter, constraint: constraints.Constraint) -> Tensor:
     handle = parameter.view_as(parameter)
     handle.unconstrained = lambda: parameter  # type: ignore[attr-defined]
     return handle
@@ -103,4 +104,4 @@ class Model(nn.Module, ABC):
         if am_i_wrapped():
             for name, parameter in self.named_parameters():
                 if parameter.requires_grad:
-                    _param_site(parameter, name=name)
+                    _param_site(parameter, constraint=constraints.real, name=name)

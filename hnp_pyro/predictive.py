@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import OneHotCategorical
-from torch.quasirandom import SobolEngine
 
 from hnp_pyro.episode import Points
 from hnp_pyro.prediction import Prediction, seeded
@@ -33,13 +32,14 @@ def declares(part: Any, method: str) -> bool:
 
 @lru_cache(maxsize=64)
 def even_noise(count: int, size: int) -> Tensor:
-    """[count, size] standard normal numbers, the same on every call, with mean 0 and variance 1 in each column."""
+    """[count, size] standard normal numbers, the same on every call. Their mean is exactly 0 and their variance 1."""
     if count == 1:
         return torch.zeros(1, size)
-    uniform = SobolEngine(size, scramble=size <= 64, seed=0).fast_forward(1).draw(count // 2, dtype=torch.float64)
-    half = torch.special.ndtri(uniform.clamp(1e-3, 1 - 1e-3)) + 1e-3
+    half = torch.randn(count // 2, size, generator=torch.Generator().manual_seed(0), device="cpu")
+    left, _, right = torch.linalg.svd(half, full_matrices=False)
+    half = left @ right  # orthogonal, so the columns are as uncorrelated as so few rows allow
     noise = torch.cat([half, -half, half.new_zeros(count % 2, size)])
-    return (noise / noise.square().mean(0).sqrt()).float()
+    return noise / noise.square().mean(0).sqrt()
 
 
 class Predictive:

@@ -50,5 +50,5 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
         likelihood=GaussianLikelihood(noise),
         z_guide=OnAllRows(over_z),
         w_guide=ConjugateGuide(over_w, noise),
-        prediction_samples=(12, 32),
+        prediction_samples=(16, 32),
     )

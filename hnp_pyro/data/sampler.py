@@ -11,7 +11,7 @@ from hnp_pyro.errors import InputError
 
 PADDING = -1
 TASKS_PER_EPISODE = 8
-MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 32  # where the settings leave them to vary
+MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 24  # where the settings leave them to vary
 # With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that one task is corrupted.
 UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.05
 
@@ -135,7 +135,7 @@ class FunctionSampler:
 
     def draw(self, batch: int, rng: np.random.Generator) -> Draw:
         settings, most = self.settings, min(self.most_shots, MOST_REGRESSION_SHOTS)
-        shots = settings.shots or _log_uniform(rng, min(4, most), most)
+        shots = settings.shots or _log_uniform(rng, min(3, most), most)
         episodes = [self._cells(rng) for _ in range(batch)]
         task_count = max(len(cells) for cells, _ in episodes)
         context, target = (np.full((batch, task_count, size), PADDING) for size in (shots, settings.queries))

@@ -73,7 +73,9 @@ class SphereScaler(nn.Module):
             rows, label, token = self._lifted(sample, tasks)
             offsets = _task_offsets(rows, label, token, torch.arange(len(tasks) + 1) != UNKNOWN_TASK)
             class_means = group_means(rows - offsets[token], label, int(label.max()) + 1)[0]
-            self.centre = offsets + class_means.mean(0)
+            # The mean of a few classes' embeddings is partly those classes, and would bias all others.
+            confidence = len(class_means) / (len(class_means) + 4) if tasks and not is_table else 1
+            self.centre = offsets + confidence * class_means.mean(0)
             if tasks:
                 self.centre[UNKNOWN_TASK] = self.centre[1:].mean(0)
                 rows = unit_(rows.sub_(self.centre[token]))

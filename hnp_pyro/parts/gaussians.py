@@ -37,7 +37,7 @@ class DiagonalNormal(_Gaussian):
     def __init__(self, loc: Tensor, scale: Tensor, event_dims: int) -> None:
         self.loc, self.scale = loc, scale
         self._drawn: tuple[Tensor, Tensor] | None = None  # the last sample and its noise
-        shape = torch.broadcast_tensors(loc, scale)[0].shape
+        shape = Size(torch.broadcast_tensors(loc, scale)[0].shape)
         super().__init__(shape[:-event_dims], shape[-event_dims:], validate_args=False)
 
     @property
@@ -156,14 +156,26 @@ class ConditionedNormal(_Gaussian):
         more = Readings(features[..., None, :, :], (y - linear(features, self.centre)).mT).times(precision_root)
         return ConditionedNormal(self.centre, self.spread, self.readings.join(more))
 
+    def recentred(self, shift: Tensor) -> "ConditionedNormal":
+        """The same readings under a prior whose centre is moved by `shift`. The covariance stays as it is."""
+        moved, (design, values) = copy.copy(self), self.readings
+        moved.centre, moved.readings = self.centre + shift, Readings(design, values - _apply(design, shift))
+        moved.residual = whiten(self.factor, moved.readings.values[..., None])
+        return moved
+
     @cached_property
     def _explained(self) -> Tensor:
         """[..., O, N, F], such that the covariance is diag(spread) - explained' explained."""
         return whiten(self.factor, self.readings.design) * self.spread[..., None, :]
 
-    @cached_property
+    @property
     def _loc(self) -> Tensor:
-        return self.centre + (self.residual.mT @ self._explained)[..., 0, :]
+        return self.centre + self._pull(self.residual)
+
+    def _pull(self, whitened: Tensor) -> Tensor:
+        """How far whitened residuals [..., N, 1] move w."""
+        weights = torch.linalg.solve_triangular(self.factor.mT, whitened, upper=True)[..., 0]
+        return self.spread * _apply(self.readings.design.mT, weights)
 
     @property
     def mean(self) -> Tensor:
@@ -179,9 +191,7 @@ class ConditionedNormal(_Gaussian):
         draw = self.spread.sqrt() * values.new_empty(self._extended_shape(sample_shape)).normal_()
         seen = _apply(design, draw)
         surprise = values - seen - torch.randn_like(seen)
-        weights = whiten(self.factor, surprise[..., None])
-        weights = torch.linalg.solve_triangular(self.factor.mT, weights, upper=True)[..., 0]
-        return self.centre + draw + self.spread * _apply(design.mT, weights)
+        return self.centre + draw + self._pull(whiten(self.factor, surprise[..., None]))
 
     def log_prob(self, value: Tensor) -> Tensor:
         # Bayes' rule: prior times likelihood over evidence.

@@ -112,6 +112,7 @@ class Sharing(NamedTuple):
     their_share: Tensor  # and of task j's
     gain: Tensor  # signed: task j's shared part over task m's, if both were fully shared
     correlation: Tensor
+    token: Tensor  # [B, O, M, H], refined
 
 
 class SharingTransformer(nn.Module):
@@ -162,7 +163,9 @@ class SharingTransformer(nn.Module):
         settings = pooled + gate.tanh() * (pooled - TYPICAL.to(pooled)) + shift
         z_leverage = deviation / own_deviation * 2 * stretch.sigmoid()
         their_share = their_share.clamp(-20, 14).double().sigmoid()
-        return Sharing(settings, z_anchor, z_leverage, shared_tilt, own_tilt, share, their_share, gain, correlation)
+        return Sharing(
+            settings, z_anchor, z_leverage, shared_tilt, own_tilt, share, their_share, gain, correlation, refined
+        )
 
     def _attend(
         self, context: Points, count: Tensor, evidence: TaskEvidence, pull: Tensor, log_odds: Tensor, is_other: Tensor
@@ -172,7 +175,7 @@ class SharingTransformer(nn.Module):
         correlation = beliefs @ relations * is_other
         # Two tasks that both follow a third follow each other, even if their own rows cannot show it.
         third_parties = (is_other.sum(-1, keepdim=True) - 1).clamp_min(1)
-        related = (log_odds[..., :3].logsumexp(-1) - log_odds[..., 0]) * is_other
+        related = (log_odds[..., :3].logsumexp(-1) - log_odds[..., 0]) * (is_other & is_other.mT)
         overall = _squash(related.sum((-2, -1), keepdim=True) / third_parties).expand_as(correlation)
         indirect = torch.stack([correlation @ correlation / third_parties, overall, correlation], -1)
 
@@ -214,7 +217,9 @@ class SharedFunctionPrior(nn.Module):
 
     def __init__(self, sharing: SharingTransformer) -> None:
         super().__init__()
-        self.sharing = sharing
+        self.sharing, width = sharing, sharing.reader.features.width
+        self.read_fit, self.read_token = nn.Linear(width, 2 * WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
+        self.recentre = mlp(2 * WIDTH, 2 * WIDTH, width, starts_at_zero=True)
 
     def forward(self, z: Tensor, context: Points) -> ConditionedNormal:
         return context.once(self._condition, z)
@@ -231,7 +236,13 @@ class SharedFunctionPrior(nn.Module):
             others = context.once(self._readings_of_shared_part).blurred(kept * own)
             rows = rows.join(Readings(others.design * kept[..., None, :], others.values)).compressed()
         rows = Readings(rows.design.transpose(-4, -3), rows.values.transpose(-3, -2))
-        return ConditionedNormal(reading.centre.transpose(1, 2), (shared + own).transpose(-3, -2), rows)
+        plain = ConditionedNormal(reading.centre.transpose(1, 2), (shared + own).transpose(-3, -2), rows)
+        if not self.sharing.block.reads_rows:
+            return plain
+        # A Gaussian cannot know that one wave implies another, as a tide's phase implies its overtones.
+        fit = (4 * (plain.mean - plain.centre)).asinh().float()
+        hidden = functional.gelu(self.read_fit(fit) + self.read_token(sharing.token.transpose(1, 2)))
+        return plain.recentred(plain.spread.sqrt() * self.recentre(hidden))
 
     def _readings_of_shared_part(self, context: Points) -> Readings:
         """What the other tasks' rows say about task m's u, [B, O, M, rows, ...]."""

@@ -1,0 +1,149 @@
+"""The model and its building blocks against the same quantities written out by hand."""
+
+from dataclasses import replace
+
+import pyro
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from torch import nn
+from torch.distributions import Categorical, MultivariateNormal, Normal, kl_divergence
+from torch.testing import assert_close
+
+import hnp_pyro
+from hnp_pyro.model import PLATES
+from hnp_pyro.parts.attention import TokenBlock
+from hnp_pyro.parts.gaussians import ConditionedNormal, DiagonalNormal, Readings
+
+NZ, NW = 3, 4
+
+
+def latent_draws(model, episode, kl_weight):
+    """The z and w that an ELBO draws after `pyro.set_rng_seed(0)`."""
+    pyro.set_rng_seed(0)
+    with pyro.plate("particles", NZ, dim=-PLATES - 1):
+        trace = poutine.trace(model.guide).get_trace(episode, NW, kl_weight)
+    return trace.nodes["z"]["value"][:, 0], trace.nodes["w"]["value"]
+
+
+def equation_4(model, episode, z, w, kl_weight, divergence):
+    context, target, total = model.embed(episode.context), model.embed(episode.target), 0.0
+    for i in range(NZ):
+        kl = divergence(model.z_guide(context, target), model.z_prior(context), z[i])
+        fit = 0.0
+        for j in range(NW):
+            kl = kl + divergence(model.w_guide(z[i], context, target), model.w_prior(z[i], context), w[i, j]) / NW
+            f = target.x.to(w.dtype) @ w[i, j].mT
+            if model.spec.kind == "classification":
+                rows = Categorical(logits=f).log_prob(target.y.argmax(-1))
+            else:
+                rows = Normal(f, model.likelihood.noise(z[i], context)[:, :, None]).log_prob(target.y).sum(-1)
+            fit = fit + (rows * target.mask).sum(-1) / NW
+        total = total + ((fit - kl_weight * kl) * episode.weight * target.mask.any(-1)).sum() / NZ
+    return total
+
+
+@pytest.mark.parametrize("kl_weight", [1.0, 0.3])
+def test_trace_elbo_and_its_gradient_are_equation_4(jittered, pools, kind, variant, kl_weight):
+    model = jittered(kind, variant)
+    episode = next(hnp_pyro.episodes(model, pools[kind], batch=2))
+    episode = replace(episode, weight=torch.linspace(0.5, 2, episode.target.task.shape[1]))
+    z, w = latent_draws(model, episode, kl_weight)
+    expected = equation_4(model, episode, z, w, kl_weight, lambda q, p, value: q.log_prob(value) - p.log_prob(value))
+
+    pyro.set_rng_seed(0)
+    elbo = Trace_ELBO(NZ, PLATES, vectorize_particles=True)
+    loss = elbo.differentiable_loss(model.model, model.guide, episode, NW, kl_weight)
+    assert loss.item() == pytest.approx(-expected.item(), rel=1e-3)
+
+    def gradient(value):
+        parts = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    ours, by_hand = gradient(-loss), gradient(expected)
+    assert (ours - by_hand).norm() < 1e-2 * by_hand.norm()
+
+
+def test_mean_field_elbo_is_equation_4_with_exact_divergences(jittered, pools):
+    model = jittered("classification", "paper")
+    episode = next(hnp_pyro.episodes(model, pools["classification"]))
+
+    def exact(q, p, value):
+        return kl_divergence(Normal(q.loc, q.scale), Normal(p.loc, p.scale)).flatten(2).sum(-1)
+
+    expected = equation_4(model, episode, *latent_draws(model, episode, 0.3), 0.3, exact)
+    pyro.set_rng_seed(0)
+    loss = TraceMeanField_ELBO(NZ, PLATES, vectorize_particles=True).loss(model.model, model.guide, episode, NW, 0.3)
+    assert loss == pytest.approx(-expected.item(), rel=1e-4)
+
+
+def test_token_attention_equals_a_full_transformer_block():
+    torch.manual_seed(0)
+    block, full = TokenBlock(16, heads=4), nn.TransformerEncoderLayer(16, 4, 16, 0, "gelu", 1e-5, True, True)
+    for parameter in block.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    full.norm1, full.norm2, full.linear1, full.linear2 = block.attention_norm, block.mlp_norm, *block.mlp[::2]
+    full.self_attn.out_proj = block.output
+    full.self_attn.in_proj_weight.data = torch.cat([block.query.weight, block.key.weight, block.value.weight])
+    full.self_attn.in_proj_bias.data = torch.cat([block.query.bias, torch.randn(16), block.value.bias])
+    tokens, rows, visible = torch.randn(3, 16), torch.randn(2, 7, 16), torch.rand(2, 3, 7) < 0.6
+    visible[0, 0] = False
+
+    refined = block(tokens, rows, visible)
+    for episode, token in torch.cartesian_prod(torch.arange(2), torch.arange(3)):
+        sequence = torch.cat([rows[episode, visible[episode, token]], tokens[token, None]])
+        assert_close(refined[episode, token], full(sequence[None])[0, -1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale_width", [1, 5])
+def test_diagonal_normal_is_a_normal(scale_width):
+    loc, scale, value = torch.randn(2, 3, 4, 5), torch.rand(2, 3, 4, scale_width) + 0.1, torch.randn(6, 2, 3, 4, 5)
+    ours, features = DiagonalNormal(loc, scale, event_dims=2), torch.randn(2, 3, 7, 5)
+    assert_close(ours.log_prob(value), Normal(loc, scale).log_prob(value).sum((-2, -1)))
+    assert_close(ours.project(features), (features @ loc.mT, features.square() @ ours.variance.mT))
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_conditioned_normal_is_the_textbook_posterior(rows):
+    torch.manual_seed(0)
+    centre, spread, shift = torch.rand(3, 1, 1, 1, 6, dtype=torch.float64) + 0.2
+    design, y = torch.randn(rows, 6, dtype=torch.float64), torch.randn(rows, dtype=torch.float64)
+    readings = Readings(design[None, None, None], y - centre @ design.T).compressed()
+    ours = ConditionedNormal(centre, spread, readings).recentred(shift)
+
+    covariance = torch.linalg.inv(torch.diag(1 / spread.flatten()) + design.T @ design)
+    mean = covariance @ (((centre + shift) / spread).flatten() + design.T @ y)
+    draws = ours.sample((40_000,)).reshape(-1, 6)
+    assert_close(draws.mean(0), mean, atol=0.02, rtol=0)
+    assert_close(draws.T.cov(), covariance, atol=0.02, rtol=0)
+    expected = MultivariateNormal(mean, covariance).log_prob(draws[:9])
+    assert_close(ours.log_prob(draws[:9, None, None, None]).flatten(), expected)
+    projected = [part.flatten() for part in ours.project(design[None, None])]
+    assert_close(projected, [design @ mean, (design @ covariance @ design.T).diagonal()])
+
+
+def test_the_conjugate_guide_is_exact_so_w_adds_no_variance(jittered, pools):
+    model = jittered("regression")
+    episode = next(hnp_pyro.episodes(model, pools["regression"], batch=2))
+    guide = poutine.trace(model.guide).get_trace(episode, 6)
+    joint = poutine.trace(poutine.replay(model.model, guide)).get_trace(episode, 6)
+    for trace in (guide, joint):
+        trace.compute_log_prob()
+    log_ratio = joint.nodes["y"]["log_prob"] + joint.nodes["w"]["log_prob"] - guide.nodes["w"]["log_prob"]
+    assert joint.nodes["y"]["log_prob"].std(0).max() > 0.05
+    assert log_ratio.std(0).max() < 1e-4
+
+
+def test_z_sees_only_its_own_task_and_w_sees_them_all(jittered, pools, kind, variant):
+    model = jittered(kind, variant)
+    context = model.embed(next(hnp_pyro.episodes(model, pools[kind], batch=1, shots=3, perturb=False)).context)
+    x, y = context.x.clone(), context.y.clone()
+    x[:, 1:], y[:, 1:] = x[:, 1:].abs(), y[:, 1:].flip(2)
+    changed, z = replace(context, x=x, y=y), model.z_prior(context).mean
+
+    assert_close(model.z_prior(changed).mean[:, 0], z[:, 0])
+    assert not torch.allclose(model.z_prior(changed).mean[:, 1], z[:, 1])
+    w = model.w_prior(z, context).mean[:, 0]
+    assert not torch.allclose(model.w_prior(z, changed).mean[:, 0], w)
+    assert not torch.allclose(model.w_prior(z + 1, context).mean[:, 0], w)
