@@ -1,6 +1,7 @@
 """The inference modules of Eq. 5 to 10. Priors and guides share them, and differ only in the rows they are shown."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from hnp_pyro.parts.gaussians import DiagonalNormal
 
 HEAD_WIDTH = 64
 MIN_SCALE = 1e-3
+
+Block = Callable[[int], nn.Module]  # from a width to a module of (tokens, rows, visible)
 
 
 def averaging_block(width: int) -> TokenBlock:
@@ -52,24 +55,37 @@ class ClassRows(nn.Module):
         return points.x, points.y > 0
 
 
+class LocalFeatures(nn.Module):
+    """Regression: soft memberships of learned cells. Only local features let a diagonal w narrow the band locally."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.centres = nn.Parameter(torch.linspace(-2, 2, width)[None] if inputs == 1 else torch.randn(inputs, width))
+        self.log_sharpness = nn.Parameter(torch.full((inputs,), math.log(8 / inputs**1.5)))
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        centres = self.centres * (2 * self.log_sharpness).exp()[:, None]
+        return (2 * x @ centres - (centres * self.centres).sum(0)).softmax(-1)  # of minus the squared distances
+
+
 class RegressionRows(nn.Module):
-    """Regression: a row is an embedding of its features and y, and the token of each column sees every row."""
+    """Regression: a row embeds its features and their products with y, and each column's token sees every row."""
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
-        self.embed = mlp(width * (1 + outputs) + outputs, width, width)
+        self.embed = nn.Linear(width * (1 + outputs), width)
 
     def forward(self, points: Points) -> tuple[Tensor, Tensor]:
         products = (points.x[..., None, :] * points.y[..., None]).flatten(-2)
-        return self.embed(torch.cat([points.x, points.y, products], -1)), points.mask[..., None].expand_as(points.y)
+        return self.embed(4 * torch.cat([points.x, products], -1)), points.mask[..., None].expand_as(points.y)
 
 
 class TaskTransformer(nn.Module):
     """Eq. 5 to 7: the distribution over z[m], from task m's rows and its token nu[m]."""
 
-    def __init__(self, rows: nn.Module, width: int, tasks: int) -> None:
+    def __init__(self, rows: nn.Module, width: int, tasks: int, block: Block = averaging_block) -> None:
         super().__init__()
-        self.rows, self.block, self.head = rows, averaging_block(width), GaussianHead(width)
+        self.rows, self.block, self.head = rows, block(width), GaussianHead(width)
         self.nu = nn.Parameter(0.02 * torch.randn(tasks + 1, width))
 
     def forward(self, points: Points) -> DiagonalNormal:
@@ -82,23 +98,26 @@ class TaskTransformer(nn.Module):
 class OutputTransformer(nn.Module):
     """Eq. 8 to 10: the distribution over w[m, o], from all tasks' rows of output o, its token omega[o], and z[m]."""
 
-    def __init__(self, rows: nn.Module, width: int, outputs: int) -> None:
+    def __init__(self, rows: nn.Module, width: int, outputs: int, block: Block = averaging_block) -> None:
         super().__init__()
-        self.rows, self.block, self.head = rows, averaging_block(width), GaussianHead(width, conditions=width)
+        self.rows, self.block, self.head = rows, block(width), GaussianHead(width, conditions=width)
         self.omega = nn.Parameter(0.02 * torch.randn(outputs, width))
 
     def forward(self, z: Tensor, points: Points) -> DiagonalNormal:
+        rows, visible = points.once(self.rows)
+        # z enters after the block, so one run of it serves every task and every sample of z.
+        tokens = self.block(self.tokens_for(points), rows.flatten(1, 2), visible.flatten(1, 2).mT)
+        loc, scale = self.head(tokens[:, None], z[..., None, :])
+        return DiagonalNormal(loc, scale, event_dims=2)
+
+    def tokens_for(self, points: Points) -> Tensor:
         outputs = points.y.shape[-1]
         if outputs > len(self.omega):
             raise InputError(
                 f"This model has tokens for {len(self.omega)} classes and was given {outputs}: "
                 f"train it with --ways {outputs}, or use the default variant."
             )
-        rows, visible = points.once(self.rows)
-        # z enters after the block, so one run of it serves every task and every sample of z.
-        tokens = self.block(self.omega[:outputs], rows.flatten(1, 2), visible.flatten(1, 2).mT)
-        loc, scale = self.head(tokens[:, None], z[..., None, :])
-        return DiagonalNormal(loc, scale, event_dims=2)
+        return self.omega[:outputs]
 
 
 class NoiseFromZ(nn.Module):
