@@ -22,6 +22,7 @@ _HOMES = {
     "load": "storage",
     "paper": "assemblies.paper",
     "read_pool": "data.pool",
+    "read_table": "data.tables",
     "save": "storage",
     "train": "training",
 }

@@ -1,21 +1,32 @@
-"""Train a model on a pool or a table."""
+"""Train a model on a table, a folder of images or a pool."""
 
 import argparse
+import json
+import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hnp_pyro.cli.data import add_table_arguments, read_data
+from hnp_pyro.errors import InputError
+
+if TYPE_CHECKING:
+    from hnp_pyro.data.pool import Pool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, help="a pool (.npz) or a table (.csv)")
+    parser.add_argument("data", type=Path, help="a table (.csv, .parquet), a task/class/file folder or a pool (.npz)")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to save the model in")
-    parser.add_argument("--variant", default="default", help="default or paper")
+    parser.add_argument("--variant", default="default", help="default, paper, or the name of a baseline")
+    parser.add_argument(
+        "--option", action="append", default=[], metavar="NAME=VALUE", help="an option of the variant, such as z=false"
+    )
+    parser.add_argument("--task-weights", metavar="a=2,b=1", help="each task's share of the loss (default: 1)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--resume", action="store_true", help="continue an interrupted run")
     parser.add_argument("--overwrite", action="store_true", help="replace what is in DIR")
-    table = parser.add_argument_group("tables")
-    table.add_argument("--x", metavar="COLS", help="input columns, separated by commas")
-    table.add_argument("--y", metavar="COLS", help="target columns")
-    table.add_argument("--task", metavar="COL")
-    table.add_argument("--episode", metavar="COL", help="rows that share it come from one draw of the functions")
+    add_table_arguments(parser, "tables")
     settings = parser.add_argument_group("settings (each variant has its own defaults)")
     settings.add_argument("--steps", type=int, metavar="N", help="run exactly N steps")
     settings.add_argument("--ways", type=int, help="classes an episode")
@@ -28,14 +39,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hnp_pyro.data.pool import read_pool
-    from hnp_pyro.data.tables import read_table
-    from hnp_pyro.training import train
+    options = _assignments(args.option, "--option")
+    weights = _assignments(args.task_weights.split(","), "--task-weights") if args.task_weights else None
+    if weights and (odd := [name for name, weight in weights.items() if not isinstance(weight, int | float)]):
+        raise InputError(f"The weight of task {odd[0]!r} must be a number, as in --task-weights a=2,b=0.5.")
 
-    if args.data.suffix == ".npz":
-        pool = read_pool(args.data)
-    else:
-        pool = read_table(args.data, args.x.split(","), args.y.split(","), args.task, args.episode)
+    from hnp_pyro.storage import CHECKPOINT, check_destination
+    from hnp_pyro.training import train
+    from hnp_pyro.variants import find_variant
+
+    # Reading can take long, so what can be refused without the data is refused first.
+    _check_options(find_variant(args.variant), args.variant, options)
+    check_destination(args.out, args.overwrite or (args.out / CHECKPOINT).exists())
+    pool, is_first_process = read_data(args.data, args), os.environ.get("RANK", "0") == "0"
+    if is_first_process:
+        print(_describe(pool, args.kind is not None), file=sys.stderr)
     passed = "out seed resume overwrite device steps ways shots batch learning_rate kl_weight z_samples w_samples"
-    training = train(pool, args.variant, **{name: getattr(args, name) for name in passed.split()}).record.training
-    print(f"Saved {args.out}: the weights of step {training['best_step']} of {training['steps_run']} validated best.")
+    keywords = {name: getattr(args, name) for name in passed.split()}
+    training = train(pool, args.variant, options=options, task_weights=weights, **keywords).record.training
+    if is_first_process:
+        best, steps = training["best_step"], training["steps_run"]
+        print(f"Saved {args.out}: the weights of step {best} of {steps} validated best.")
+
+
+def _assignments(items: Iterable[str], flag: str) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is JSON, or else a bare word."""
+    values = {}
+    for item in items:
+        name, _, text = (part.strip() for part in item.partition("="))
+        if not name or not text:
+            raise InputError(f"{flag} takes NAME=VALUE, not {item!r}.")
+        try:
+            # Python's False must not become the text "False", which is true.
+            values[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except ValueError:
+            values[name] = text
+    return values
+
+
+def _check_options(builder: Any, variant: str, options: dict[str, Any]) -> None:
+    from inspect import signature
+
+    parameters = dict(list(signature(builder).parameters.items())[1:])
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for name, value in options.items():
+        if name not in parameters and not takes_any:
+            raise InputError(f"Variant {variant} has no option {name!r}; it has {', '.join(parameters) or 'none'}.")
+        declared = parameters[name].annotation if name in parameters else None
+        allowed = getattr(declared, "__args__", (declared,))
+        is_plain = all(each in (bool, int, float, str, type(None)) for each in allowed)
+        if is_plain and type(value) not in allowed and not (type(value) is int and float in allowed):
+            expected = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
+            raise InputError(f"Option {name} of variant {variant} takes a JSON {expected}, not {value!r}.")
+
+
+def _describe(pool: "Pool", kind_was_given: bool) -> str:
+    size = f"{len(pool):,} rows, {pool.x.shape[1]:,} input(s), {len(set(pool.task.tolist())):,} task(s)"
+    if pool.kind == "classification":
+        return f"Classification: {size}, {len(set(pool.y.tolist())):,} classes."
+    is_whole = "columns" in pool.source and not kind_was_given and (pool.y % 1 == 0).all()
+    return f"Regression: {size}." + " The targets are whole numbers; for classes, pass --kind classification." * bool(
+        is_whole
+    )
