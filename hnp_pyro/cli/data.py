@@ -43,12 +43,25 @@ def read_data(path: Path, args: argparse.Namespace, model: "Model | None" = None
     """A pool, a table or a folder of images, read as the model's training data was if there is a model."""
     if not path.exists():
         raise InputError(f"{path} does not exist: check the path.")
+    if getattr(args, "backbone", None) and not path.is_dir():
+        raise InputError(f"{path} is not a folder of images, so it takes no --backbone: leave that out.")
     if is_table(path):
         from hnp_pyro.data.tables import read_table
 
         return read_table(path, **table_keywords(args), model=model)
     if given := table_keywords(args):
         raise InputError(f"{path} is not a table, so it takes no --{next(iter(given))}: leave that out.")
+    if path.is_dir():
+        from hnp_pyro.images import embed
+
+        backbone = getattr(args, "backbone", None) if model is None else backbone_of(model)
+        return embed(path, backbone=backbone, device=args.device)
     from hnp_pyro.data.pool import read_pool
 
     return read_pool(path)
+
+
+def backbone_of(model: "Model") -> str:
+    if "backbone" not in model.record.source:
+        raise InputError("This model was not trained on images, so it has no backbone: give it a table or a pool.")
+    return model.record.source["backbone"]

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--resume", action="store_true", help="continue an interrupted run")
     parser.add_argument("--overwrite", action="store_true", help="replace what is in DIR")
+    parser.add_argument("--backbone", metavar="NAME", help="for images, as in hnp embed")
     add_table_arguments(parser, "tables")
     settings = parser.add_argument_group("settings (each variant has its own defaults)")
     settings.add_argument("--steps", type=int, metavar="N", help="run exactly N steps")
