@@ -118,7 +118,7 @@ class Conditioned:
     @torch.no_grad()
     def _condition(self, names: np.ndarray) -> tuple[Predictor, Any]:
         tokens = task_tokens(self.model.spec.tasks, names).to(self.device)
-        units = self.model.scaler.units(names, tokens, self.x, self.y, self._tensor(self.task))
+        units = self._units(names, tokens)
         rows = self._tensor(_padded_rows(self.task, len(names)))
         if self.classes:
             y = functional.one_hot(self.y[rows], self.classes)
@@ -127,6 +127,9 @@ class Conditioned:
         mask = (rows >= 0)[None]
         x = self._scaled(self.x, rows, units).mul_(mask[..., None])
         return self.model.condition(Points(x, (y * mask[..., None]).float(), mask, tokens[None])), units
+
+    def _units(self, names: np.ndarray, tokens: Tensor) -> Any:
+        return self.model.scaler.units(names, tokens, self.x, self.y, self._tensor(self.task))
 
     def _scaled(self, x: Tensor, rows: Tensor, units: Any) -> Tensor:
         return self.model.scaler(x.index_select(0, rows.clamp_min(0).flatten()).unflatten(0, rows.shape), units)[None]
