@@ -129,6 +129,7 @@ def test_contract(jittered, pools, tmp_path, kind, base, slot, wrapper):
 
 def test_estimators_agree_with_monte_carlo_from_the_model(jittered, pools, kind, variant):
     model, pool = jittered(kind, variant), pools[kind]
+    model.prediction_samples = 128, 16
     if kind == "classification":
         rows = pool.take(np.isin(pool.y, np.unique(pool.y)[:3]))
         y = torch.eye(3)[np.unique(rows.y, return_inverse=True)[1]]

@@ -20,7 +20,7 @@ from hnp_pyro.data.splits import group_rows
 from hnp_pyro.episode import UNKNOWN_TASK
 from hnp_pyro.prediction import seeded
 
-NARROW, WAVES = 64, 96
+NARROW, WAVES = 100, 96
 RANK = 128
 ALIGNMENT_PENALTY, WHITENING_FLOOR = 3 / 512, 5 / 512  # as fractions of the total variance
 FITTING_VALUES = 2**25  # statistics come from a sample of rows with about this many numbers

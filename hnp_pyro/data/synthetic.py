@@ -40,12 +40,12 @@ def gp_pool(episodes: int, rows_per_task: int = 20, seed: int = 0) -> Pool:
     return Pool(x.ravel(), y=GaussianProcess().sample(x, rng).ravel(), task=task, episode=episode.ravel())
 
 
-def camera_pool(classes: int = 40, rows_per_cell: int = 20, width: int = 64, seed: int = 0) -> Pool:
+def camera_pool(classes: int = 40, rows_per_cell: int = 20, width: int = 128, seed: int = 0) -> Pool:
     """Three cameras see the same classes, each with its own offset, distortion and noise. A fifth are test classes."""
     rng = np.random.default_rng(seed)
     prototypes = rng.normal(size=(classes, width))
     label = np.repeat(np.arange(classes), rows_per_cell)
-    cameras, views = {"sharp": 1.5, "dim": 2.2, "foggy": 3.2}, []
+    cameras, views = {"sharp": 1.8, "dim": 2.7, "foggy": 4.0}, []
     for noise in cameras.values():
         distortion = np.eye(width) + 0.5 * rng.normal(size=(width, width)) / np.sqrt(width)
         glare = rng.normal(size=(len(label), 3)) @ rng.normal(size=(3, width))

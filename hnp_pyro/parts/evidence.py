@@ -16,7 +16,7 @@ from hnp_pyro.parts.gaussians import Readings, half_log_det, unit_cholesky, whit
 LENGTH, ROUGHNESS, NOISE, AMPLITUDE = range(SETTINGS := 4)  # a task's settings, all as logarithms
 SMOOTH, ROUGH = -5.0, 0.0
 SHAPES = torch.tensor(
-    [(math.log(length), SMOOTH) for length in (0.06, 0.13, 0.24, 0.43, 0.8, 1.5, 3.0)]
+    [(math.log(length), SMOOTH) for length in (0.06, 0.13, 0.24, 0.45, 0.85, 1.7, 4.0)]
     + [(math.log(length), ROUGH) for length in (0.2, 0.6, 2.0)]
 )
 NOISE_RATIOS = torch.tensor([0.005, 0.04, 0.2, 0.9])

@@ -67,7 +67,7 @@ class SpectralFeatures(nn.Module):
         self.learned = mlp(inputs, 64, LEARNED) if inputs > 1 else None
 
         linear = min(inputs, MAX_LINEAR)
-        others = [0.03 * min(inputs, 10) / linear] * linear + [0.01] * (LEARNED if inputs > 1 else 0) + [0.1]
+        others = [min(0.03 * inputs, 0.3, 3 / linear)] * linear + [0.003] * (LEARNED if inputs > 1 else 0) + [0.1]
         self.log_variance = nn.Parameter(torch.cat([torch.zeros(waves), torch.tensor(others).log()]))
         self.waves, self.groups, self.width = waves, waves + len(others), 2 * waves + len(others)
 

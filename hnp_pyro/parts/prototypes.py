@@ -76,6 +76,8 @@ def read_anchor(context: Points) -> Anchor:
     fit = logits.log_softmax(2).flatten(2) @ held_out.mT.flatten(1)[..., None]
     beliefs = (fit[..., 0] + SHARPNESS_PRIOR.to(x)).softmax(-1)
     log_sharpness, checked = beliefs @ SHARPNESS.to(x).log(), held_out.sum((1, 2))
+    # Too sharp costs far more than too blunt, and a few rows that were all easy prove little.
+    log_sharpness = log_sharpness - 6 / (6 + checked[:, None])
     summaries = [
         ((beliefs * fit[..., 0]).sum(-1) / checked.clamp_min(1)).exp(),
         (cosines * held_out).sum((1, 2)) / checked.clamp_min(1),
