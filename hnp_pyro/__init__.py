@@ -23,6 +23,7 @@ _HOMES = {
     "paper": "assemblies.paper",
     "read_pool": "data.pool",
     "read_table": "data.tables",
+    "report": "reporting",
     "save": "storage",
     "train": "training",
 }

@@ -68,7 +68,7 @@ def _joined(parts: Iterable[Rows]) -> Rows:
 
 
 def _of_task(rows: Rows, name: str) -> Rows:
-    return Rows(*(column[rows.task == name] for column in rows))
+    return rows.where(rows.task == name)
 
 
 # Classification

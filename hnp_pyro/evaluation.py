@@ -1,6 +1,6 @@
 """Scoring a model on held-out episodes, through the same path that users' predictions take."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from hnp_pyro.errors import InputError
 
 OVERALL = "overall"
 CALIBRATION_BINS, RESAMPLES = 15, 500
+MAX_EPISODES = 100_000
+INTERVALS = (0.2, 0.4, 0.6, 0.8, 0.95)  # the central intervals whose coverage is counted
 
 
 class Rows(NamedTuple):
@@ -25,6 +27,9 @@ class Rows(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     task: np.ndarray
+
+    def where(self, rows: np.ndarray) -> "Rows":
+        return Rows(*(column[rows] for column in self))
 
 
 # Called with a context's x, y and task. The result answers like `Conditioned`: `probabilities` for classification;
@@ -46,8 +51,34 @@ class Evaluation:
 
     def __str__(self) -> str:
         scores = [*self.tasks.items(), (OVERALL, self.overall)] if len(self.tasks) > 1 else [(OVERALL, self.overall)]
-        cells = [{metric: f"{value:.3f} ± {half:.3f}" for metric, (value, half) in row.items()} for _, row in scores]
-        return f"{self.description}\n{pd.DataFrame(cells, [name for name, _ in scores]).to_string()}".lstrip("\n")
+        return f"{self.description}\n{table(scores)}".lstrip("\n")
+
+
+def table(scores: Sequence[tuple[str, dict[str, Estimate]]]) -> str:
+    cells = [{metric: f"{value:.3f} ± {half:.3f}" for metric, (value, half) in row.items()} for _, row in scores]
+    return pd.DataFrame(cells, [name for name, _ in scores]).to_string()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The episodes to score. They are drawn afresh, and the same, on each pass, so they take no memory."""
+
+    pool: Pool
+    settings: Settings
+    episodes: int
+    seed: int
+    description: str
+
+    def __iter__(self) -> Iterator[tuple[Rows, Rows]]:
+        return draw_episodes(self.pool, self.settings, self.episodes, self.seed)
+
+    def __len__(self) -> int:
+        return self.episodes
+
+    def first_classes(self) -> np.ndarray:
+        """The names of the first episode's classes, by their numbers."""
+        context, _, rows = next(_draw(self.pool, self.settings, self.episodes, self.seed))
+        return self.pool.y[rows[np.unique(context.y, return_index=True)[1]]]
 
 
 def evaluate(
@@ -61,12 +92,18 @@ def evaluate(
     seed: int = 0,
 ) -> Evaluation:
     """Score the model on `split`, by default on the rows furthest from its training."""
+    trial = plan_trial(model, pool, ways, shots, episodes, split, seed)
+    return score(partial(Conditioned, model), trial, trial.description)
+
+
+def plan_trial(
+    model: Model, pool: Pool, ways: int | None, shots: int | None, episodes: int, split: str | None, seed: int
+) -> Trial:
     check_compatible(model, pool)
     rows, which = held_out_rows(model, pool, split)
     settings = episode_settings(model, rows, ways, shots)
     size = f"{settings.ways}-way {settings.shots}-shot" if settings.ways else f"{settings.shots} context rows a task"
-    drawn = draw_episodes(rows, settings, episodes, seed)
-    return score(partial(Conditioned, model), drawn, f"{episodes} episodes from {which}, {size}; ± is a 95% interval")
+    return Trial(rows, settings, episodes, seed, f"{episodes} episodes from {which}, {size}; ± is a 95% interval")
 
 
 def check_compatible(model: Model, pool: Pool) -> None:
@@ -104,8 +141,15 @@ def episode_settings(model: Model, pool: Pool, ways: int | None, shots: int | No
 
 def draw_episodes(pool: Pool, settings: Settings, count: int, seed: int = 0) -> Iterator[tuple[Rows, Rows]]:
     """Context and target rows. The same arguments give the same episodes."""
-    if count < 2:
-        raise InputError(f"An interval needs at least 2 episodes, not {count}.")
+    return ((context, target) for context, target, _ in _draw(pool, settings, count, seed))
+
+
+def _draw(pool: Pool, settings: Settings, count: int, seed: int) -> Iterator[tuple[Rows, Rows, np.ndarray]]:
+    """Context rows, target rows, and the context's places in the pool."""
+    if not 2 <= count <= MAX_EPISODES:
+        raise InputError(f"Ask for between 2 and {MAX_EPISODES:,} episodes, not {count:,}.")
+    if seed < 0:
+        raise InputError(f"The seed must not be negative, and it is {seed}.")
     sampler, rng = make_sampler(pool, settings), np.random.default_rng(seed)
     for _ in range(100 * count):
         draw, sides = sampler.draw(1, rng), []
@@ -117,7 +161,7 @@ def draw_episodes(pool: Pool, settings: Settings, count: int, seed: int = 0) -> 
             sides.append(Rows(x, classes[rows != PADDING] if draw.ways else pool.y[kept], pool.task[kept]))
         context, target = sides
         if len(context.x) and len(target.x) and (not draw.ways or len(np.unique(context.y)) == draw.ways):
-            yield context, target
+            yield context, target, draw.context[draw.context != PADDING]
             if (count := count - 1) == 0:
                 return
     raise InputError("Too few episodes have both context and target rows: a task needs two rows or more in one.")
@@ -131,37 +175,74 @@ def score(method: Method, episodes: Iterable[tuple[Rows, Rows]], description: st
     return Evaluation(_estimates(rows), tasks, rows, description)
 
 
+def difference(ours: Evaluation, theirs: Evaluation) -> dict[str, Estimate]:
+    """Each metric of one less that of the other, paired over the episodes that both were scored on."""
+    own, other = _resampled(ours.rows), _resampled(theirs.rows)
+    return {name: _estimate(own[name] - other[name]) for name in own}
+
+
+def reliability(evaluation: Evaluation) -> list[dict[str, float]]:
+    """How often predictions came true against how often they were meant to: by confidence, or by interval."""
+    rows = evaluation.rows
+    if "correct" not in rows:
+        return [{"stated": each, "observed": rows[f"covered {each}"].mean(), "share": 1.0} for each in INTERVALS]
+    points = []
+    for _, part in rows.groupby(_confidence_bins(rows)):
+        stated, observed = np.average(part[["confidence", "correct"]].astype(float), 0, part["weight"])
+        points.append({"stated": stated, "observed": observed, "share": part["weight"].sum() / rows["weight"].sum()})
+    return points
+
+
+def row_nll(fitted: Any, target: Rows) -> np.ndarray:
+    """In nats, and for regression for each column, in the user's units."""
+    x, y, task = target
+    return _class_nll(fitted.probabilities(x, task), y) if y.ndim == 1 else -fitted.log_density(x, task, y) / y.shape[1]
+
+
+def _class_nll(probs: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return -np.log(probs[np.arange(len(y)), y].clip(1e-12))
+
+
 def _score_rows(fitted: Any, target: Rows) -> dict[str, np.ndarray]:
     x, y, task = target
     if y.ndim == 1:
         probs = fitted.probabilities(x, task)
         # Each class of each task counts the same, however few queries it has.
         cell = np.unique(task, return_inverse=True)[1] * probs.shape[1] + y
-        nll = -np.log(probs[np.arange(len(y)), y].clip(1e-12))
         scores = {"correct": probs.argmax(1) == y, "confidence": probs.max(1)}
-        return {"task": task, "weight": 1 / np.bincount(cell)[cell], "nll": nll, **scores}
-    low, high = np.moveaxis(fitted.quantiles(x, task, [0.025, 0.975]), -1, 0)
-    mean, std = fitted.moments(x, task)
-    scores = {"squared_error": ((y - mean) ** 2).mean(1), "covered": ((low <= y) & (y <= high)).mean(1)}
-    nll = -fitted.log_density(x, task, y) / y.shape[1]
-    return {"task": task, "weight": np.ones(len(y)), "nll": nll, "z": ((y - mean) / std)[:, 0], **scores}
+        return {"task": task, "weight": 1 / np.bincount(cell)[cell], "nll": _class_nll(probs, y), **scores}
+    levels = [(1 + side * each) / 2 for side in (-1, 1) for each in INTERVALS]
+    low, high = np.split(fitted.quantiles(x, task, levels), 2, -1)
+    covered = ((low <= y[..., None]) & (y[..., None] <= high)).mean(1)
+    scores = {f"covered {each}": column for each, column in zip(INTERVALS, covered.T)}
+    scores["squared_error"] = ((y - fitted.moments(x, task)[0]) ** 2).mean(1)
+    return {"task": task, "weight": np.ones(len(y)), "nll": row_nll(fitted, target), **scores}
+
+
+def _confidence_bins(rows: pd.DataFrame) -> np.ndarray:
+    return np.minimum(rows["confidence"].to_numpy() * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
 
 
 def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
+    return {name: _estimate(values) for name, values in _resampled(rows).items()}
+
+
+def _estimate(resampled: np.ndarray) -> Estimate:
+    return Estimate(float(resampled[0]), float(1.96 * resampled[1:].std()))
+
+
+def _resampled(rows: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Each metric with every episode counted once, and then on bootstrap resamples of the episodes."""
     episode, weight = np.unique(rows["episode"], return_inverse=True)[1], rows["weight"].to_numpy()
     count = episode.max() + 1
-    # The first line counts each episode once; the others are bootstrap resamples.
     times = np.vstack([np.ones(count), np.random.default_rng(0).multinomial(count, [1 / count] * count, RESAMPLES)])
 
     def mean(values: Any) -> np.ndarray:
         return times @ np.bincount(episode, weight * np.asarray(values, float)) / (times @ np.bincount(episode, weight))
 
     if "correct" in rows:
-        bins = np.minimum(rows["confidence"] * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-        gap = rows["correct"] - rows["confidence"]
-        error = sum(np.abs(mean(gap * (bins == each))) for each in range(CALIBRATION_BINS))
-        metrics = {"accuracy %": 100 * mean(rows["correct"]), "NLL": mean(rows["nll"]), "calibration error": error}
-    else:
-        rmse, coverage = np.sqrt(mean(rows["squared_error"])), 100 * mean(rows["covered"])
-        metrics = {"NLL": mean(rows["nll"]), "RMSE": rmse, "95% coverage %": coverage}
-    return {name: Estimate(float(each[0]), float(1.96 * each[1:].std())) for name, each in metrics.items()}
+        bins, gap = _confidence_bins(rows), (rows["correct"] - rows["confidence"]).to_numpy()
+        error = np.sum([np.abs(mean(gap * (bins == each))) for each in range(CALIBRATION_BINS)], 0)
+        return {"accuracy %": 100 * mean(rows["correct"]), "NLL": mean(rows["nll"]), "calibration error": error}
+    rmse, coverage = np.sqrt(mean(rows["squared_error"])), 100 * mean(rows["covered 0.95"])
+    return {"NLL": mean(rows["nll"]), "RMSE": rmse, "95% coverage %": coverage}
