@@ -44,7 +44,7 @@ def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
         learning={
             title: _picture(partial(draw_learning_curve, curve=curve, key=key, kept_step=numbers["best_step"]))
             for key, title in losses.items()
-            if len(curve) > 1
+            if sum(point[key] is not None for point in curve) > 1
         },
         panels=_panels(fitted, context, target) if is_regression else {},
         is_curve=context.x.shape[1] == 1,
@@ -53,12 +53,13 @@ def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
 
 
 def _estimate(estimate: dict[str, float | None] | None) -> str:
-    """With as many places as show two digits of the interval."""
-    if not estimate or estimate["value"] is None or estimate["half_width"] is None:
+    """To three places, or one for large numbers, or as many as a small number in the user's units needs."""
+    value, half_width = (estimate or {}).get("value"), (estimate or {}).get("half_width")
+    if value is None or half_width is None:
         return "–"
-    value, half_width = estimate["value"], estimate["half_width"]
-    places = int(np.clip(1 - np.floor(np.log10(max(half_width, abs(value) / 1e4) or 1)), 0, 8))
-    return f"{value:.{places}f} ± {half_width:.{places}f}"
+    size = max(abs(value), half_width)
+    style = ".1f" if size >= 10 else ".3f" if size >= 0.002 or size == 0 else ".1e"
+    return f"{value:{style}} ± {half_width:{style}}"
 
 
 def _picture(draw: Callable[[Axes], None], width: float = 4.4, height: float = 2.6) -> str:
