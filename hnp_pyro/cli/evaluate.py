@@ -14,6 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=int, default=600)
     parser.add_argument("--split", choices=["train", "val", "test"], help="default: test, if there is one")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page that adds the simple controls")
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE.json", help="print the report's numbers, or write them to a file"
+    )
     add_table_arguments(parser, "tables (default: the columns that the model was trained on)", ("window", "kind"))
 
 
@@ -24,4 +28,10 @@ def run(args: argparse.Namespace) -> None:
     model = load(args.model, device=args.device)
     pool = read_data(args.data, args, model)
     keywords = {name: getattr(args, name) for name in ("ways", "shots", "episodes", "split", "seed")}
-    print(evaluate(model, pool, **keywords))
+    if not (args.report or args.json):
+        print(evaluate(model, pool, **keywords))
+        return
+    from hnp_pyro.reporting import report
+
+    found = report(model, pool, args.report, json=None if args.json == "-" else args.json, **keywords)
+    print(found.json() if args.json == "-" else found)
