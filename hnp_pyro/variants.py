@@ -1,7 +1,10 @@
 """Building a model for a pool, by a variant's name or from a user's own function."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from inspect import signature
+from numbers import Real
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 import torch
@@ -9,6 +12,17 @@ from torch import nn
 
 from hnp_pyro.assemblies.default import default
 from hnp_pyro.assemblies.paper import paper
+from hnp_pyro.baselines.anp import ANP
+from hnp_pyro.baselines.cnp import CNP
+from hnp_pyro.baselines.dgp import DGP
+from hnp_pyro.baselines.erm import ERM
+from hnp_pyro.baselines.maml import MAML
+from hnp_pyro.baselines.multi_head import MultiHead
+from hnp_pyro.baselines.np import NP
+from hnp_pyro.baselines.protonet import ProtoNet
+from hnp_pyro.baselines.soft_sharing import SoftSharing
+from hnp_pyro.baselines.tnp_d import TNPD
+from hnp_pyro.baselines.vmtl import VMTL
 from hnp_pyro.contract import Model, Record, Spec
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.scaling import RegressionScaler, known_tasks
@@ -19,8 +33,23 @@ from hnp_pyro.prediction import seeded
 
 Builder = Callable[..., Model]  # a function or class, called with a `Spec` and keyword options
 
-VARIANTS: dict[str, Builder] = {"default": default, "paper": paper}
+VARIANTS: dict[str, Builder] = {
+    "default": default,
+    "paper": paper,
+    "cnp": CNP,
+    "np": NP,
+    "anp": ANP,
+    "tnp-d": TNPD,
+    "erm": ERM,
+    "vmtl": VMTL,
+    "maml": MAML,
+    "protonet": ProtoNet,
+    "dgp": DGP,
+    "multi-head": MultiHead,
+    "soft-sharing": SoftSharing,
+}
 SCALERS: dict[str, Any] = {"classification": SphereScaler, "regression": RegressionScaler}
+JSON_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 DEFAULT_WAYS = 5
 MAX_KNOWN_TASKS = 1000
 UNTRAINED_WAVES = 64, 192  # for one input and for more; without training they cannot move to where they are needed
@@ -43,11 +72,29 @@ def custom_name(builder: Builder) -> str:
     return f"custom:{builder.__name__}"
 
 
+def check_options(builder: Builder, options: Mapping[str, Any]) -> None:
+    """Refuse a name that the builder does not take, or a value that its annotation plainly rules out."""
+    parameters = dict(list(signature(builder).parameters.items())[1:])
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for name, value in options.items():
+        if name not in parameters and not takes_any:
+            raise InputError(f"This variant has no option {name!r}; it has {', '.join(parameters) or 'none'}.")
+        declared = parameters[name].annotation if name in parameters else None
+        allowed = get_args(declared) or (declared,)
+        if get_origin(declared) is Literal and value not in allowed:
+            raise InputError(f"Option {name} takes one of {', '.join(map(str, allowed))}, not {value!r}.")
+        is_plain = get_origin(declared) in (None, Union, UnionType) and all(each in JSON_TYPES for each in allowed)
+        is_number = float in allowed and isinstance(value, Real) and not isinstance(value, bool)
+        if is_plain and type(value) not in allowed and not is_number:
+            raise InputError(f"Option {name} takes {' or '.join(JSON_TYPES[each] for each in allowed)}, not {value!r}.")
+
+
 def structure(model: nn.Module) -> dict[str, str]:
     return {name: type(module).__name__ for name, module in model.named_modules()}
 
 
 def assemble(builder: Builder, spec: Spec, scaler: nn.Module, record: Record, seed: int = 0) -> Model:
+    check_options(builder, record.options)
     with seeded(seed, torch.device("cpu")):
         model = builder(spec, **record.options)
     model.scaler, model.record = scaler, record
