@@ -21,6 +21,8 @@ _HOMES = {
     "evaluate": "evaluation",
     "load": "storage",
     "paper": "assemblies.paper",
+    "predict_images": "predicting",
+    "predict_table": "predicting",
     "read_pool": "data.pool",
     "read_table": "data.tables",
     "report": "reporting",

@@ -1,48 +1,71 @@
 """scikit-learn estimators. `fit` conditions a model on a few examples and takes no gradient step."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import accuracy_score, r2_score
 
 from hnp_pyro.conditioning import Conditioned
-from hnp_pyro.contract import Kind, Model
-from hnp_pyro.data.arrays import as_matrix, as_names, as_vector, to_numpy
+from hnp_pyro.contract import Kind, Model, Predictor
+from hnp_pyro.data.arrays import as_names, as_vector, to_numpy
+from hnp_pyro.data.frames import FrameInputs
 from hnp_pyro.data.pool import ONLY_TASK, Pool, as_targets
+from hnp_pyro.data.tables import Columns, window_length
 from hnp_pyro.errors import InputError
+from hnp_pyro.sliding import Sliding
 from hnp_pyro.variants import untrained_prior
+
+
+class Band(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
 
 class _Estimator(BaseEstimator):
     _kind: Kind
+    # With scikit-learn's metadata routing on, a Pipeline or a search passes `task` on without being asked.
+    __metadata_request__fit = {"task": True}
+    __metadata_request__predict = {"task": True}
+    __metadata_request__score = {"task": True}
 
     def __init__(self, model: Model | None = None) -> None:
         self.model = model
 
-    def _condition(self, x: np.ndarray, y: np.ndarray, task: Any) -> None:
-        if len(x) == 0:
-            raise InputError("fit needs at least one labelled row.")
+    def _context(self, X: Any, task: Any) -> tuple[FrameInputs, np.ndarray, np.ndarray]:
         model = self.model
         if model is not None and not isinstance(model, Model):
             raise InputError(f"model must come from hnp_pyro.load or hnp_pyro.train, not be a {type(model).__name__}.")
         if model is not None and model.spec.kind != self._kind:
             raise InputError(f"This model was trained for {model.spec.kind}, not {self._kind}.")
-        if task is None:
-            task = model.spec.tasks[0] if model is not None and len(model.spec.tasks) == 1 else ONLY_TASK
-        names = as_names(task, len(x), "task")
-        if model is None:
-            is_labels = self._kind == "classification"
-            model = untrained_prior(Pool(x, label=y, task=names) if is_labels else Pool(x, y=y, task=names))
-        self.conditioned_ = Conditioned(model, x, y, names)
-        self.n_features_in_ = x.shape[1]
+        inputs = FrameInputs.for_context(X, Columns.of(model))
+        x, known = inputs.matrix(X), () if model is None else model.spec.tasks
+        if len(x) == 0:
+            raise InputError("fit needs at least one labelled row.")
+        if task is None and (task := inputs.tasks(X, known)) is None:
+            task = known[0] if len(known) == 1 else ONLY_TASK
+        return inputs, x, as_names(task, len(x), "task")
+
+    def _keep(self, inputs: FrameInputs, conditioned: Conditioned) -> None:
+        self._inputs, self.conditioned_, self.n_features_in_ = inputs, conditioned, conditioned.model.scaler.inputs
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if self._inputs.columns is None:
+            raise AttributeError("The inputs had no column names.")
+        return np.array(self._inputs.columns.x, object)
 
     def _queries(self, X: Any, task: Any) -> tuple[np.ndarray, np.ndarray]:
         if not hasattr(self, "conditioned_"):
             raise NotFittedError(f"Call fit on this {type(self).__name__} with a few labelled rows first.")
-        x, names = as_matrix(X, "X"), self.conditioned_.names
+        x, names = self._inputs.matrix(X), self.conditioned_.names
+        if task is None:
+            task = self._inputs.tasks(X, [*names, *self.conditioned_.model.spec.tasks])
         if task is None and len(names) > 1:
             raise InputError(f"The context has {len(names)} tasks: pass task= to say which one each row belongs to.")
         return x, as_names(names[0] if task is None else task, len(x), "task")
@@ -52,16 +75,18 @@ class HNPClassifier(ClassifierMixin, _Estimator):
     """Few-shot classification for related tasks. With no model it uses the untrained prior."""
 
     _kind = "classification"
+    __metadata_request__predict_proba = {"task": True}
 
     def fit(self, X: Any, y: Any, task: Any = None) -> Self:
-        x = as_matrix(X, "X")
+        inputs, x, names = self._context(X, task)
         try:
             classes, codes = np.unique(as_vector(y, len(x), "y"), return_inverse=True)
         except TypeError as error:
             raise InputError("The labels mix text and numbers: make them all one or the other.") from error
         if len(classes) == 1:
             raise InputError(f"Every row has the label {str(classes[0])!r}: classification needs two classes or more.")
-        self._condition(x, codes, task)
+        model = untrained_prior(Pool(x, label=codes, task=names)) if self.model is None else self.model
+        self._keep(inputs, Conditioned(model, x, codes, names))
         self.classes_ = classes
         return self
 
@@ -81,15 +106,27 @@ class HNPClassifier(ClassifierMixin, _Estimator):
 class HNPRegressor(RegressorMixin, _Estimator):
     """Few-shot regression for related tasks. With no model it uses the untrained prior.
 
-    Results have a column axis if the y given to `fit` had one.
+    Results have a column axis if the y given to `fit` had one. A model trained with a window slides it along the
+    first input; `window`, such as "24h" along dates, does the same for the untrained prior.
     """
 
     _kind = "regression"
 
+    def __init__(self, model: Model | None = None, window: Any = None) -> None:
+        self.model, self.window = model, window
+
     def fit(self, X: Any, y: Any, task: Any = None) -> Self:
-        x = as_matrix(X, "X")
-        self._condition(x, as_targets(y, len(x)), task)
-        self._columns = slice(None) if to_numpy(y).ndim == 2 else 0
+        inputs, x, names = self._context(X, task)
+        targets, model = as_targets(y, len(x)), self.model
+        if model is None:
+            window = None if self.window is None else window_length(self.window, inputs.starts_with_time)
+            model = untrained_prior(Pool(x, y=targets, task=names, window=window))
+        elif self.window is not None:
+            raise InputError("A trained model keeps its own window: leave out window=.")
+        # The model gets the target columns in its own order, and the user gets them back in theirs.
+        order = inputs.target_order(y) or list(range(targets.shape[1]))
+        self._keep(inputs, (Sliding if model.scaler.window else Conditioned)(model, x, targets[:, order], names))
+        self._columns = np.argsort(order) if to_numpy(y).ndim == 2 else 0
         return self
 
     def predict(self, X: Any, task: Any = None, return_std: bool = False) -> Any:
@@ -97,6 +134,19 @@ class HNPRegressor(RegressorMixin, _Estimator):
         x, names = self._queries(X, task)
         mean, std = (moment[:, self._columns] for moment in self.conditioned_.moments(x, names))
         return (mean, std) if return_std else mean
+
+    def predict_band(self, X: Any, task: Any = None, level: float = 0.95) -> Band:
+        """The mean, the standard deviation and a central interval, in one pass."""
+        if not 0 < level < 1:
+            raise InputError(f"The interval's level must lie strictly between 0 and 1, like 0.95, not {level}.")
+
+        def summary(predict: Predictor, x: torch.Tensor, rows: torch.Tensor, units: Any) -> torch.Tensor:
+            prediction, offset, scale = predict(x), units.offset[:, None], units.scale[:, None]
+            low, high = offset + scale * prediction.quantiles([(1 - level) / 2, (1 + level) / 2])
+            return torch.stack([offset + scale * prediction.mean, scale * prediction.stddev, low, high], -1)[0]
+
+        x, names = self._queries(X, task)
+        return Band(*np.moveaxis(self.conditioned_.summarise(x, names, summary)[:, self._columns], -1, 0))
 
     def predict_quantiles(self, X: Any, task: Any = None, quantiles: Sequence[float] = (0.025, 0.975)) -> np.ndarray:
         """[rows, (columns,) quantiles]"""
@@ -107,6 +157,8 @@ class HNPRegressor(RegressorMixin, _Estimator):
 
     def sample_y(self, X: Any, task: Any = None, n_samples: int = 1, random_state: int = 0) -> np.ndarray:
         """[rows, (columns,) n_samples] functions without observation noise, each coherent within a task."""
+        if n_samples < 1:
+            raise InputError(f"n_samples must be at least 1, not {n_samples}.")
         x, names = self._queries(X, task)
         return self.conditioned_.functions(x, names, n_samples, random_state)[:, self._columns]
 

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hnp_pyro.cli import embed, evaluate, train
+from hnp_pyro.cli import embed, evaluate, predict, train
 from hnp_pyro.errors import DivergedError, InputError
 
-COMMANDS = (embed, train, evaluate)
+COMMANDS = (embed, train, evaluate, predict)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

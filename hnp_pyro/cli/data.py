@@ -1,6 +1,7 @@
 """The flags that name a table's columns, and reading whichever kind of data a command is given."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,3 +66,15 @@ def backbone_of(model: "Model") -> str:
     if "backbone" not in model.record.source:
         raise InputError("This model was not trained on images, so it has no backbone: give it a table or a pool.")
     return model.record.source["backbone"]
+
+
+def check_output(path: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    """An input is never replaced, under any of its names. Another file is, only when asked."""
+    if not path.exists():
+        return
+    if any(source.exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is also an input, and writing there would destroy it: choose another name.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a plain file: name a file to write.")
+    if not overwrite:
+        raise InputError(f"{path} already exists: choose another name, or pass --overwrite.")

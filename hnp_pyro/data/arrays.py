@@ -15,7 +15,7 @@ def to_numpy(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    return np.asarray(values)
+    return values.toarray() if hasattr(values, "toarray") else np.asarray(values)  # as OneHotEncoder's sparse output
 
 
 def as_matrix(values: Any, what: str) -> np.ndarray:
@@ -60,6 +60,10 @@ def as_vector(values: Any, rows: int, what: str) -> np.ndarray:
 def as_names(values: Any, rows: int, what: str) -> np.ndarray:
     """Names as text, so that 1, 1.0 and "1" are one task. A single name stands for every row."""
     vector = as_vector(np.full(rows, values) if np.isscalar(values) else values, rows, what)
-    if vector.dtype.kind == "f" and np.isfinite(vector).all() and (vector == vector.round()).all():
-        vector = vector.astype(np.int64)
+    if vector.dtype.kind in "fO":
+        from pandas import factorize
+
+        codes, found = factorize(vector)
+        is_whole = (isinstance(name, float | np.floating) and float(name).is_integer() for name in found)
+        return np.array([str(int(name) if whole else name) for name, whole in zip(found, is_whole)], str)[codes]
     return vector.astype(str, copy=False)

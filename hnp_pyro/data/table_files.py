@@ -3,12 +3,13 @@
 import csv
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pandas.api import types
 
@@ -52,6 +53,9 @@ class Table:
 
     def __getitem__(self, name: str) -> pd.Series:
         return self.cells[self.header(name)]
+
+    def take(self, is_kept: np.ndarray) -> "Table":
+        return self if is_kept.all() else replace(self, cells=self.cells[is_kept])
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """From a table's named columns to a pool."""
 
 import re
+import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,35 +44,46 @@ class Columns:
         return cls(**remembered) if remembered else None
 
     def inputs(self, table: Table) -> np.ndarray:
-        matrix = self._matrix(table, self.x)
-        if (is_blank := np.isnan(matrix)).any():
-            place = is_blank.any(0).argmax()
-            with table.named_in_errors():
-                cells.refuse(table[self.x[place]], is_blank[:, place], "but every input needs a value: fill it in")
-        return matrix
+        return self._matrix(table, self.x, may_be_blank=False)
 
     def targets(self, table: Table, kind: Kind) -> tuple[np.ndarray, np.ndarray]:
         """Labels [rows] or numbers [rows, O], and which rows have them."""
         if kind == "regression":
-            y = self._matrix(table, self.y)
+            y = self._matrix(table, self.y, may_be_blank=True)
             return y, ~np.isnan(y).any(1)
         with table.named_in_errors():
             labels = cells.to_names(table[self.y[0]], blanks=cells.NO_LABEL)
         return labels, labels != ""
 
+    def episodes(self, table: Table) -> np.ndarray | None:
+        return None if self.episode is None else _names(table, self.episode)
+
     def tasks(self, table: Table, known: Iterable[str] = ()) -> np.ndarray:
         return np.full(len(table.cells), ONLY_TASK) if self.task is None else _names(table, self.task, known)
 
-    def _matrix(self, table: Table, names: Sequence[str]) -> np.ndarray:
-        matrix = np.empty((len(table.cells), len(names)))
+    def _matrix(self, table: Table, names: Sequence[str], may_be_blank: bool) -> np.ndarray:
+        chosen = table.cells[[table.header(name) for name in names]]
         with table.named_in_errors():
-            for place, name in enumerate(names):
-                column, is_time = table[name], name in self.times
-                values = cells.to_seconds(column) if is_time else cells.to_numbers(column, table.separator == ";")
-                if (is_huge := np.abs(values) >= MAX_MAGNITUDE).any():
-                    cells.refuse(column, is_huge, f"but numbers must be finite and below {MAX_MAGNITUDE:g}: correct it")
-                matrix[:, place] = values
+            if all(dtype.kind in "fiub" for dtype in chosen.dtypes) and not set(names) & set(self.times):
+                matrix = chosen.to_numpy(float, na_value=np.nan)
+            else:
+                to_numbers = partial(cells.to_numbers, comma_is_usual=table.separator == ";")
+                readers = (cells.to_seconds if name in self.times else to_numbers for name in names)
+                matrix = np.column_stack([read(column) for read, (_, column) in zip(readers, chosen.items())])
+            _refuse_any(
+                chosen,
+                np.abs(matrix) >= MAX_MAGNITUDE,
+                f"but numbers must be finite and below {MAX_MAGNITUDE:g}: mend it",
+            )
+            if not may_be_blank:
+                _refuse_any(chosen, np.isnan(matrix), "but every input needs a value: fill it in, or remove the row")
         return matrix
+
+
+def _refuse_any(frame: pd.DataFrame, is_bad: np.ndarray, complaint: str) -> None:
+    if is_bad.any():
+        place = is_bad.any(0).argmax()
+        cells.refuse(frame.iloc[:, place], is_bad[:, place], complaint)
 
 
 def _names(table: Table, name: str, known: Iterable[str] = ()) -> np.ndarray:
@@ -114,7 +127,8 @@ def lay_out(
     others = [table.header(name) for name in (*targets, task, split) if name]
     others += [table.header(episode)] if episode and table.has(episode) else []
     inputs = _expand(table, inputs, others)
-    if repeated := [str(name) for name in others if others.count(name) > 1 or name in map(table.header, inputs)]:
+    headers = set(map(table.header, inputs))
+    if repeated := [str(name) for name in others if others.count(name) > 1 or name in headers]:
         raise InputError(f"Column {repeated[0]!r} is given two roles: name each column once.")
     if len(inputs) > MAX_WIDTH:
         raise InputError(f"{table.name} has {len(inputs):,} input columns; the limit is {MAX_WIDTH:,}.")
@@ -157,31 +171,34 @@ def read_table(
     targets, has_target = columns.targets(table, layout.kind)
     if not has_target.any():
         raise InputError(f"No row of {table.name} has a value for {' and '.join(columns.y)}: fill some in.")
-    table = table if has_target.all() else replace(table, cells=table.cells[has_target])
+    table = table.take(has_target)
     return Pool(
         columns.inputs(table),
         label=targets[has_target] if layout.kind == "classification" else None,
         y=targets[has_target] if layout.kind == "regression" else None,
         task=columns.tasks(table, () if model is None else model.spec.tasks),
-        episode=None if columns.episode is None else _names(table, columns.episode),
+        episode=columns.episodes(table),
         split=None if columns.split is None else _splits(table, columns.split),
         window=layout.window,
         source={"columns": asdict(columns)},
     )
 
 
-def window_length(window: Any, is_time: bool) -> float:
+def window_length(length: Any, is_time: bool, what: str = "the window") -> float:
     """In seconds along dates, and in the input's own units along numbers."""
-    is_number = bool(re.fullmatch(cells.NUMBER, str(window).strip()))
-    if is_number == is_time:
-        needed = "dates, so the window needs a unit, like 24h" if is_time else "numbers, so the window is one too"
-        raise InputError(f"The first input holds {needed}, not {window!r}.")
+    if bool(re.fullmatch(cells.NUMBER, str(length).strip())) == is_time:
+        needed = "dates, so {} needs a unit, like 24h" if is_time else "numbers, not dates, so {} must be a number"
+        raise InputError(f"The first input holds {needed.format(what)}, not {length!r}.")
     try:
-        if isinstance(window, str) and re.search(r"\d\s*m\b", window, re.IGNORECASE):
+        if isinstance(length, str) and re.search(r"\d\s*m\b", length, re.IGNORECASE):
             raise ValueError("m could be minutes or months")
-        return pd.Timedelta(window).total_seconds() if is_time else float(window)
-    except ValueError as error:
-        raise InputError(f"The window {window!r} is not a length ({error}): write it like 90min, 24h or 7D.") from error
+        with warnings.catch_warnings(action="ignore"):  # pandas prefers 7D to 7d, and 24h to 24H
+            value = pd.Timedelta(length).total_seconds() if is_time else float(length)
+        if not 0 < value < np.inf:
+            raise ValueError("it must be positive")
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{length!r} is no length for {what} ({error}): write it like 90min, 24h or 7D.") from error
+    return value
 
 
 def _listed(names: Names | None) -> list[str]:
