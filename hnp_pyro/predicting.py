@@ -67,7 +67,7 @@ def predict_table(
     rows = Rows(columns.inputs(known), targets[is_known], columns.tasks(known, seen))
     inputs, tasks = columns.inputs(asked), columns.tasks(asked, {*seen, *rows.task.tolist()})
     _note_strangers(tasks, rows.task, seen)
-    parts = []
+    parts: list[pd.DataFrame] = []
     for context_rows, query_rows in _episodes(columns, known, asked):
         own, own_x, own_tasks = Rows(*(part[context_rows] for part in rows)), inputs[query_rows], tasks[query_rows]
         if layout.kind == "classification":
@@ -142,7 +142,8 @@ def _classify(model: Model | None, context: Rows, x: np.ndarray, task: np.ndarra
 
 
 def _regress(regressor: HNPRegressor, x: np.ndarray, task: np.ndarray, columns: Columns, level: float) -> pd.DataFrame:
-    band, answers = regressor.predict_band(x, task, level), {}
+    band = regressor.predict_band(x, task, level)
+    answers: dict[str, np.ndarray] = {}
     for place, name in enumerate(columns.y):
         decimals = DIGITS - 1 - int(np.floor(np.log10(band.std[:, place].min())))
         answers |= {f"{name}_{part}": values[:, place].round(decimals) for part, values in band._asdict().items()}

@@ -30,7 +30,9 @@ def add_table_arguments(parser: argparse.ArgumentParser, title: str, leave_out: 
 
 
 def table_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    given = {flag.removesuffix("-column"): getattr(args, flag.replace("-", "_"), None) for flag in TABLE_FLAGS}
+    given: dict[str, Any] = {
+        flag.removesuffix("-column"): getattr(args, flag.replace("-", "_"), None) for flag in TABLE_FLAGS
+    }
     for role in "xy":
         given[role] = given[role] and [name.strip() for name in given[role].split(",") if name.strip()]
     return {role: value for role, value in given.items() if value}

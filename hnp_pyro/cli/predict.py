@@ -34,8 +34,9 @@ def run(args: argparse.Namespace) -> None:
 
     model = None if args.model is None else load(args.model, device=args.device)
     if is_table(args.context):
-        keywords = table_keywords(args) | {"every": args.every, "level": args.level, "plot": plot}
-        frame = predict_table(model, args.context, args.query, **keywords)
+        frame = predict_table(
+            model, args.context, args.query, **table_keywords(args), every=args.every, level=args.level, plot=plot
+        )
     else:
         frame = predict_images(model, args.context, args.query, backbone=args.backbone, device=args.device)
     write_csv(frame, args.out)

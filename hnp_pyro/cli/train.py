@@ -87,7 +87,7 @@ def _check_options(builder: Any, variant: str, options: dict[str, Any]) -> None:
         if name not in parameters and not takes_any:
             raise InputError(f"Variant {variant} has no option {name!r}; it has {', '.join(parameters) or 'none'}.")
         declared = parameters[name].annotation if name in parameters else None
-        allowed = getattr(declared, "__args__", (declared,))
+        allowed: tuple[Any, ...] = getattr(declared, "__args__", (declared,))
         is_plain = all(each in (bool, int, float, str, type(None)) for each in allowed)
         if is_plain and type(value) not in allowed and not (type(value) is int and float in allowed):
             expected = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from hnp_pyro.data.pool import ONLY_TASK, Pool
 from hnp_pyro.data.table_files import Table, open_table
 from hnp_pyro.errors import InputError
 
-Source = str | Path | pd.DataFrame | Table
+Source: TypeAlias = str | Path | pd.DataFrame | Table
 Names = str | Sequence[str]
 
 FEW_VALUES = 20  # whole numbers with no more values than this may as well be class numbers
