@@ -14,7 +14,7 @@ from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
 
 MAX_TASKS, MAX_CLASSES = 256, 2000
-CHUNK = 4096  # padded query rows in memory at once
+CHUNK = 2048  # padded query rows in memory at once
 
 # (predictor, scaled inputs [1, M, N, D], each slot's row [M, N], the tasks' units) -> values [M, N, ...]
 Summary = Callable[[Predictor, Tensor, Tensor, Any], Tensor]

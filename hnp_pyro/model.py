@@ -67,7 +67,7 @@ class HNP(Model):
             with average_over(w_samples):
                 pyro.sample("w", self.w_guide(z, context, target))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def condition(self, context: Points) -> Predictive:
         """Eq. 3 as a function of the query inputs. It is never given their y."""
         parts = self.features, self.z_prior, self.w_prior, self.likelihood

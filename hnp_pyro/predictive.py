@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import OneHotCategorical
 
 from hnp_pyro.episode import Points
 from hnp_pyro.prediction import Prediction, seeded
@@ -68,17 +67,17 @@ class Predictive:
         if not declares(self.over_w, "project"):
             with seeded(1, device):
                 self.w = self.over_w.expand(self.z.shape[:-1]).sample((max(w_samples, SAMPLED_W),))
-        self.z_of_each_draw = self.z.repeat(w_samples if self.w is None else len(self.w), 1, 1, 1)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, x: Tensor) -> Prediction:
         features = self.features(x, self.context.task)
         if self.w is not None:
-            return self._mix(linear(features, self.w))
+            return Prediction(self.likelihood(linear(features, self.w), self.z, self.context))
         mean, variance = self.over_w.project(features)
         if declares(self.likelihood, "marginal"):
             return Prediction(self.likelihood.marginal(mean, variance, self.z, self.context))
-        return self._mix(torch.addcmul(mean, variance.sqrt(), self._output_noise(mean)))
+        f = torch.addcmul(mean.mT.contiguous(), variance.mT.sqrt(), self._output_noise(mean)).mT
+        return Prediction(self.likelihood(f, self.z, self.context))
 
     @torch.no_grad()
     def sample_functions(self, x: Tensor, count: int, seed: int) -> Tensor:
@@ -94,15 +93,10 @@ class Predictive:
         return torch.cat(draws)
 
     def _output_noise(self, mean: Tensor) -> Tensor:
-        """[Nw, Nz, B, M, 1, O]. Outputs take their noise in an order set by their rows, not by their names."""
+        """[Nw, Nz, B, 1, O, 1]. Outputs take their noise in an order set by their rows, not by their names."""
         z_samples, outputs = len(self.z), mean.shape[-1]
         noise = even_noise(self.w_samples * z_samples, outputs).to(mean).reshape(self.w_samples, z_samples, outputs)
-        return noise[..., self.context.once(_output_ranks)][:, :, :, None, None]
-
-    def _mix(self, f: Tensor) -> Prediction:
-        """From draws of f, [Nw, Nz, B, M, N, O]."""
-        rows = self.likelihood(f.flatten(0, 1), self.z_of_each_draw, self.context)
-        return Prediction.of_classes(rows.mean.mean(0)) if isinstance(rows, OneHotCategorical) else Prediction(rows)
+        return noise[..., self.context.once(_output_ranks)][:, :, :, None, :, None]
 
 
 def _output_ranks(context: Points) -> Tensor:

@@ -5,12 +5,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+class Linear(nn.Linear):
+    """A few tokens against a wide matrix: on a CPU, BLAS is twice as fast with the matrix on the left."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight.numel() < 2**16 or input.numel() > 8 * self.in_features or self.bias is None:
+            return functional.linear(input, self.weight, self.bias)
+        product = self.weight @ input.reshape(-1, self.in_features).T
+        return (self.bias + product.T.contiguous()).view(*input.shape[:-1], -1)
+
+
 def mlp(inputs: int, hidden: int, outputs: int, *, starts_at_zero: bool = False) -> nn.Sequential:
-    last = nn.Linear(hidden, outputs)
+    last = Linear(hidden, outputs)
     if starts_at_zero:
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), last)
+    return nn.Sequential(Linear(inputs, hidden), nn.GELU(), last)
 
 
 def task_table(tasks: int, width: int) -> nn.Parameter:
@@ -31,7 +41,7 @@ class TokenBlock(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.value, self.output = (nn.Linear(width, width) for _ in range(3))
+        self.query, self.value, self.output = (Linear(width, width) for _ in range(3))
         self.key = nn.Linear(width, width, bias=False)  # a bias would shift every score alike
         self.mlp = mlp(width, width, width)
 

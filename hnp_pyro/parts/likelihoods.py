@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch
-from pyro.distributions import Independent, Normal, OneHotCategorical, StudentT
+from pyro.distributions import Independent, Normal, StudentT
 from scipy.special import stdtr
 from torch import Tensor, nn
 
+from hnp_pyro.categorical import Softmax
 from hnp_pyro.episode import Points
 
 
 class SoftmaxLikelihood(nn.Module):
-    def forward(self, f: Tensor, z: Tensor, context: Points) -> OneHotCategorical:
-        return OneHotCategorical(logits=f, validate_args=False)
+    def forward(self, f: Tensor, z: Tensor, context: Points) -> Softmax:
+        return Softmax(f)
 
 
 class GaussianLikelihood(nn.Module):
