@@ -110,11 +110,15 @@ class FunctionSampler:
         if self.window is not None:
             self.by_time = np.argsort(self.time, kind="stable")
             self.time = self.time[self.by_time]
+            self.anchors = group_rows(self.task[self.by_time])
         else:
             cell_ids, cell = np.unique(episode * len(self.tasks) + self.task, return_inverse=True)
             cells = group_rows(cell)
             self.episodes = [[cells[index] for index in some] for some in group_rows(cell_ids // len(self.tasks))]
             self.episodes = [cells for cells in self.episodes if sum(map(len, cells)) > 1]
+            pairs = [(self.task[rows[0]], index) for index, cells in enumerate(self.episodes) for rows in cells]
+            task, index = np.array(pairs, int).reshape(-1, 2).T
+            self.anchors = [index[some] for some in group_rows(task) if len(some)]
         trial = np.random.default_rng(0)
         found = [self._cells(trial)[0] for _ in range(32 if self.window or self.episodes else 0)]
         if not any(sum(map(len, cells)) > 1 for cells in found):
@@ -124,11 +128,13 @@ class FunctionSampler:
 
     def _cells(self, rng: np.random.Generator) -> tuple[list[np.ndarray], float]:
         """One episode's rows, a list for each of its tasks, and its origin in time."""
-        origin = 0.0
+        # A task first, then one of its episodes or times, so that a task with many does not crowd out the others.
+        anchors = self.anchors[rng.integers(len(self.anchors))]
+        anchor, origin = anchors[rng.integers(len(anchors))], 0.0
         if self.window is None:
-            cells = self.episodes[rng.integers(len(self.episodes))]
+            cells = self.episodes[anchor]
         else:
-            origin = self.time[rng.integers(len(self.time))] - self.window * rng.random()
+            origin = self.time[anchor] - self.window * rng.random()
             rows = self.by_time[slice(*np.searchsorted(self.time, [origin, origin + self.window]))]
             cells = [rows[some] for some in group_rows(np.unique(self.task[rows], return_inverse=True)[1])]
         return [cells[index] for index in np.sort(rng.permutation(len(cells))[:TASKS_PER_EPISODE])], origin
