@@ -137,5 +137,5 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
 
 def _as_text(column: pd.Series) -> pd.Series:
     text = column.astype(TEXT)
-    is_formula = text.str.match(r"\s*[-+=@][\s\S]|[\t\r]") & ~text.str.strip().str.fullmatch(NUMBER)
+    is_formula = text.str.match(r"\s*[=@]|\s*[-+][\s\S]|[\t\r]") & ~text.str.strip().str.fullmatch(NUMBER)
     return text.mask(is_formula.fillna(False), "'" + text)
