@@ -1,6 +1,7 @@
 """The state of a training run, kept so that an interrupted one can go on to the same result."""
 
 import json
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,40 +15,56 @@ from hnp_pyro.files import atomic_write
 from hnp_pyro.optim import FusedAdamW
 from hnp_pyro.storage import get_weights, set_weights
 
+SECONDS_BETWEEN, MOST_OVERHEAD = 10.0, 0.02  # a large model's checkpoints are spaced out to cost this share of the time
+
 
 @dataclass
 class Progress:
     run: dict[str, Any]  # everything that decides the result, as JSON
-    step: int = 0
+    losses: list[float] = field(default_factory=list)  # of every step so far
     curve: list[dict[str, Any]] = field(default_factory=list)  # step, loss and val_nll at each validation
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    saved_step: int | None = None
+    _next_write: float = 0.0
+
+    @property
+    def step(self) -> int:
+        return len(self.losses)
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_write
 
     @property
     def best(self) -> dict[str, Any]:
         return min(self.curve, key=lambda point: point["val_nll"])
 
     def write(self, path: Path, model: nn.Module, optimiser: FusedAdamW) -> None:
+        start = time.monotonic()
         groups = {"model": get_weights(model), "best": self.best_weights, "optimiser": optimiser.get_state()}
         tensors = {f"{group}/{name}": value.clone() for group, part in groups.items() for name, value in part.items()}
-        notes = json.dumps({"run": self.run, "step": self.step, "curve": self.curve})
+        notes = json.dumps({"run": self.run, "losses": self.losses, "curve": self.curve})
         with atomic_write(path) as file:
             file.write(safetensors.torch.save(tensors, {"progress": notes}))
+        self.saved_step = self.step
+        self._next_write = start + max(SECONDS_BETWEEN, (time.monotonic() - start) / MOST_OVERHEAD)
 
     def restore(self, path: Path, model: nn.Module, optimiser: FusedAdamW) -> None:
         groups: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}, "optimiser": {}}
         try:
             with safetensors.safe_open(path, "pt") as file:
                 notes = json.loads(file.metadata()["progress"])
+                run, self.losses, self.curve = notes["run"], notes["losses"], notes["curve"]
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     group, name = key.split("/", 1)
                     groups[group][name] = file.get_tensor(key).clone()
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}): start again with --overwrite.") from error
-        if changed := [name for name, value in self.run.items() if notes["run"].get(name) != value]:
+        if changed := [name for name, value in self.run.items() if run.get(name) != value]:
             raise InputError(
                 f"The run in {path.parent} had other {', '.join(changed)}: resume it with the same data and options, "
                 "or start again with --overwrite."
             )
-        self.step, self.curve, self.best_weights = notes["step"], notes["curve"], groups["best"]
+        self.saved_step, self.best_weights = self.step, groups["best"]
         set_weights(model, groups["model"])
         optimiser.set_state(groups["optimiser"])

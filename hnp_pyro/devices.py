@@ -1,10 +1,11 @@
 """Where the work runs: the device, and this process's place under `torchrun`."""
 
+import atexit
 import os
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 
 from hnp_pyro.errors import InputError
 
@@ -27,6 +28,7 @@ def join_processes(device: torch.device) -> tuple[int, int]:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
 
 
@@ -37,3 +39,12 @@ def from_every_process(value: T) -> list[T]:
     values: list[Any] = [None] * distributed.get_world_size()
     distributed.all_gather_object(values, value)
     return values
+
+
+@torch.no_grad()
+def copy_from_first_process(model: nn.Module) -> None:
+    if distributed.is_initialized():
+        for tensor in (*model.parameters(), *model.buffers()):
+            shared = tensor.contiguous()
+            distributed.broadcast(shared, 0)
+            tensor.copy_(shared)

@@ -42,6 +42,11 @@ class FusedAdamW(PyroOptim):
         self.usual_norm = usual.lerp(norm.minimum(CLIP * usual), 0.05).where(is_finite, self.usual_norm)
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * ~is_finite
 
+    def skip(self) -> None:
+        """For a step that gave no gradient. The other processes are waiting for one, and must skip theirs too."""
+        self.parameters[0].grad = torch.full_like(self.parameters[0], torch.nan)
+        self(None)
+
     def _average_over_processes(self) -> None:
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters]
         flat = torch.cat([gradient.flatten() for gradient in gradients]) / distributed.get_world_size()

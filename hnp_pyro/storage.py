@@ -92,12 +92,12 @@ def load(path: str | Path, *, custom: Iterable[Builder] = (), device: str | torc
         spec = Spec(**config["spec"] | {"tasks": tuple(config["spec"]["tasks"])})
         record = Record(*(config[key] for key in ("variant", "options", "source", "training")))
         scaler = SCALERS[spec.kind](**config["scaler"])
+        model = assemble(find_variant(record.variant, custom), spec, scaler, record)
+        set_weights(model, safetensors.torch.load(weights))
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+    except (ValueError, KeyError, TypeError, RuntimeError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise InputError(f"The model in {folder} is damaged ({error}): copy or train it again.") from error
-    model = assemble(find_variant(record.variant, custom), spec, scaler, record)
-    set_weights(model, safetensors.torch.load(weights))
     return model.to(choose_device(device)).eval()
 
 

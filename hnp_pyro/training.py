@@ -4,7 +4,8 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from hnp_pyro.contract import Model, Settings
 from hnp_pyro.data.batches import Batches
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.splits import split_pool
-from hnp_pyro.devices import choose_device, join_processes
+from hnp_pyro.devices import choose_device, copy_from_first_process, from_every_process, join_processes
 from hnp_pyro.episode import Episode
 from hnp_pyro.errors import DivergedError, InputError
 from hnp_pyro.model import PLATES
@@ -31,7 +32,9 @@ from hnp_pyro.variants import Builder, build
 VALIDATIONS, MIN_STEPS_BETWEEN = 8, 250
 VALIDATION_EPISODES, VALIDATION_ROWS = 256, 60_000  # whichever is reached first
 PATIENCE = 4  # validations without a new best, after which a run with the default budget stops
-MAX_SKIPPED = 25  # steps in a row without a finite gradient
+# A run has diverged when, of this many steps, none has a finite gradient or most have a loss this far above the first.
+WATCHED_STEPS, EXPLOSION = 25, 1e4
+OVERFLOWED = 1e30  # stands for a validation NLL that is not finite, since JSON has no infinity
 MIN_KL_WEIGHT = 1e-12  # Pyro refuses a scale of 0
 
 
@@ -58,7 +61,11 @@ def train(
     chosen_device, folder = choose_device(device), None if out is None else Path(out)
     rank, processes = join_processes(chosen_device)
     overrides = {name: value for name, value in overrides.items() if value is not None}
-    resume = _check_folder(folder, resume, overwrite)
+    if seed < 0:
+        raise InputError(f"The seed must not be negative, and it is {seed}.")
+    resume, fingerprint = _check_folder(folder, resume, overwrite), pool.fingerprint()
+    if len(set(from_every_process((resume, fingerprint)))) > 1:
+        raise InputError("The processes see different data or checkpoints: give them one pool and one shared folder.")
     split = split_pool(pool)
     if isinstance(variant, Model):
         model = variant
@@ -66,7 +73,7 @@ def train(
         model = build(split, variant, options=options, ways=overrides.get("ways"), seed=seed)
     if folder:
         check_can_be_rebuilt(model)
-    model.to(chosen_device)
+    copy_from_first_process(model.to(chosen_device))
     settings = replace(model.settings, **overrides)
     batches = Batches.for_training(model, split, settings, task_weights)
     validation = _validation_episodes(model, split.val, settings)
@@ -74,8 +81,9 @@ def train(
     optimiser = FusedAdamW(model.parameters(), settings.learning_rate, settings.weight_decay)
     elbo = elbo or Trace_ELBO(settings.z_samples, PLATES, vectorize_particles=True)
     svi = SVI(model.model, model.guide, optimiser, elbo)
-    run = vars(settings) | {"seed": seed, "data": pool.fingerprint(), "processes": processes, "elbo": type(elbo)}
+    run = vars(settings) | {"seed": seed, "data": fingerprint, "processes": processes, "elbo": type(elbo)}
     run |= {"variant": model.record.variant, "options": model.record.options, "task_weights": task_weights}
+    run |= {"stops_early": "steps" not in overrides}
     state = Progress(json.loads(json.dumps(run, default=lambda value: getattr(value, "__name__", str(value)))))
     if folder and resume:
         state.restore(folder / CHECKPOINT, model, optimiser)
@@ -84,38 +92,44 @@ def train(
         print(f"Validating on {split.held_out}.", file=sys.stderr)
     del split
 
-    def validate(losses: list[float]) -> None:
-        state.curve.append({"step": state.step, "loss": _finite_mean(losses), "val_nll": _nll(model, validation)})
+    def validate() -> None:
+        nll = from_every_process(_nll(model, validation))[0]  # so that all stop at the same step
+        since = state.losses[state.curve[-1]["step"] :] if state.curve else []
+        state.curve.append({"step": state.step, "loss": _finite_mean(since), "val_nll": nll})
         if state.best is state.curve[-1]:
             state.best_weights = get_weights(model)
-        if destination and state.step < settings.steps:
-            state.write(destination / CHECKPOINT, model, optimiser)
 
     def is_finished() -> bool:
-        has_stalled = "steps" not in overrides and len(state.curve) - state.curve.index(state.best) > PATIENCE
+        has_stalled = state.run["stops_early"] and len(state.curve) - state.curve.index(state.best) > PATIENCE
         return state.step >= settings.steps or has_stalled
 
     if not state.curve:
-        validate([])
+        validate()
     interval = math.ceil(settings.steps / max(1, min(VALIDATIONS, settings.steps // MIN_STEPS_BETWEEN)))
-    has_diverged, losses = False, []
-    with tqdm(total=settings.steps, initial=state.step, unit="step", disable=not is_shown, mininterval=0.5) as bar:
+    bar = tqdm(total=settings.steps, initial=state.step, unit="step", disable=not is_shown, mininterval=0.5)
+    has_diverged = False
+    with _saying_how_to_resume(state), bar:
         while not is_finished() and not has_diverged:
+            if destination and (state.is_due or state.step % interval == 0):
+                state.write(destination / CHECKPOINT, model, optimiser)
             optimiser.set_learning_rate(settings.learning_rate * _warm_up_and_decay(state.step, settings.steps))
-            losses.append(_step(svi, batches, settings, state.step, np.random.default_rng([seed, state.step, rank])))
-            state.step += 1
+            rng = np.random.default_rng([seed, state.step, rank])
+            state.losses.append(_step(svi, batches, settings, state.step, rng))
             bar.update()
-            has_diverged = state.step % MAX_SKIPPED == 0 and bool(optimiser.skipped_in_a_row >= MAX_SKIPPED)
+            if state.step % WATCHED_STEPS == 0 or state.step == settings.steps:
+                has_diverged = any(from_every_process(_has_diverged(state.losses, optimiser)))
             if state.step % interval == 0 or state.step == settings.steps:
-                validate(losses)
-                losses = []
+                validate()
                 bar.set_postfix_str(f"val NLL {state.curve[-1]['val_nll']:.3f}, best {state.best['val_nll']:.3f}")
 
     set_weights(model, state.best_weights)
     model.record.training = state.run | {"steps_run": state.step, "best_step": state.best["step"], "curve": state.curve}
     if destination:
         save(model, destination, overwrite=True)
-        (destination / CHECKPOINT).unlink(missing_ok=True)
+        # A process that is killed while it writes leaves a partial file.
+        for leftover in (destination / CHECKPOINT, *destination.glob(f".{CHECKPOINT}.*.partial")):
+            leftover.unlink(missing_ok=True)
+    from_every_process(None)  # no process goes on before the model is saved
     if has_diverged:
         kept = f"are saved in {folder}" if folder else "are this error's .model"
         raise DivergedError(
@@ -144,7 +158,33 @@ def _step(svi: SVI, batches: Batches, settings: Settings, step: int, rng: np.ran
     kl_weight = settings.kl_weight(step) if callable(settings.kl_weight) else settings.kl_weight
     with seeded(int(rng.integers(2**62)), batches.device), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")  # the optimiser skips and counts those steps
-        return svi.step(batches.draw(rng), settings.w_samples, max(kl_weight, MIN_KL_WEIGHT)) / settings.batch
+        try:
+            return svi.step(batches.draw(rng), settings.w_samples, max(kl_weight, MIN_KL_WEIGHT)) / settings.batch
+        except (ValueError, torch.linalg.LinAlgError) as error:
+            if step == 0 or not _is_overflow(error):
+                raise
+            svi.optim.skip()
+            return math.nan
+
+
+def _is_overflow(error: Exception) -> bool:
+    """Whether a factorisation failed, or torch refused a distribution's parameter or value, such as a NaN."""
+    return isinstance(error, torch.linalg.LinAlgError) or str(error).startswith(("Expected param", "Expected value"))
+
+
+def _has_diverged(losses: list[float], optimiser: FusedAdamW) -> bool:
+    recent, limit = losses[-WATCHED_STEPS:], EXPLOSION * max(100.0, abs(losses[0]))
+    return sum(not loss < limit for loss in recent) > len(recent) / 2 or bool(optimiser.skipped_in_a_row >= len(recent))
+
+
+@contextmanager
+def _saying_how_to_resume(state: Progress) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if state.saved_step is not None:
+            interrupt.add_note(f"Run the same command with --resume to continue from step {state.saved_step}.")
+        raise
 
 
 def _warm_up_and_decay(step: int, steps: int) -> float:
@@ -182,7 +222,13 @@ def _nll(model: Model, episodes: list[Episode]) -> float:
     means = []
     for episode in episodes:
         target = episode.target
-        log_prob = model.condition(replace(episode.context))(target.x).log_prob(target.y)
+        try:
+            log_prob = model.condition(replace(episode.context))(target.x).log_prob(target.y)
+        except (ValueError, torch.linalg.LinAlgError) as error:
+            if not _is_overflow(error):
+                raise
+            log_prob = torch.full_like(target.mask, torch.nan, dtype=torch.float32)
         means.append(-log_prob.where(target.mask, 0).sum() / target.mask.sum().clamp_min(1))
     model.train()
-    return float(torch.stack(means).mean().nan_to_num(1e30, 1e30))
+    nll = float(torch.stack(means).mean())
+    return min(nll, OVERFLOWED) if math.isfinite(nll) else OVERFLOWED

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, DivergedError, OSError) as error:
         print("hnp: error:", *str(error).splitlines(), file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("hnp: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("hnp: interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 130
     return 0

@@ -1,6 +1,7 @@
 """Turn a folder of images into a pool of features."""
 
 import argparse
+import os
 from pathlib import Path
 
 
@@ -15,7 +16,8 @@ def run(args: argparse.Namespace) -> None:
     from hnp_pyro.images import embed
 
     pool = embed(args.folder, backbone=args.backbone, out=args.out, overwrite=args.overwrite, device=args.device)
-    print(
-        f"Saved {args.out}: {len(pool):,} images of {len(set(pool.y))} classes in {len(set(pool.task))} tasks, "
-        f"as {pool.x.shape[1]:,} features from {pool.source['backbone']}."
-    )
+    if os.environ.get("RANK", "0") == "0":
+        size = (
+            f"{len(pool):,} images, {len(set(pool.y.tolist())):,} class(es), {len(set(pool.task.tolist())):,} task(s)"
+        )
+        print(f"Saved {args.out}: {size}, {pool.x.shape[1]:,} features from {pool.source['backbone']}.")

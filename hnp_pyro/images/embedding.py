@@ -54,11 +54,18 @@ def embed(
     rank, _ = join_processes(chosen_device)
     parts = None if out is None else _parts_folder(Path(out), overwrite)
     listing = list_labelled(root, ONLY_TASK)
-    x, kept = _embed_files(root, listing.path, name, chosen_device, progress, parts)
+    try:
+        x, kept = _embed_files(root, listing.path, name, chosen_device, progress, parts)
+    except KeyboardInterrupt as interrupt:
+        if parts:
+            interrupt.add_note("Run the same command again to continue.")
+        raise
     task, label, split = (None if column is None else column[kept] for column in listing[1:])
     pool = Pool(x, label=label, task=task, split=split, source={"backbone": name})
-    if out and parts and rank == 0:
+    if out and rank == 0:
         pool.save(out)
+    from_every_process(None)  # no process goes on before the pool is saved
+    if parts:
         shutil.rmtree(parts, ignore_errors=True)
     return pool
 
