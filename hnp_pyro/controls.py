@@ -88,7 +88,7 @@ def per_task_centroid(context: Rows) -> Scores:
         result = np.empty((len(x), len(pooled)))
         for name in np.unique(task):
             own = _class_sums(_of_task(context, name), len(pooled))
-            result[task == name] = x[task == name] @ normalize(np.where(own.any(1)[:, None], own, pooled)).T
+            result[task == name] = x[task == name] @ normalize(np.where(own.any(1, keepdims=True), own, pooled)).T
         return result
 
     return scores

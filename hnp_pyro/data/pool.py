@@ -3,8 +3,6 @@
 import copy
 import hashlib
 import json
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -103,9 +101,9 @@ def read_pool(path: str | Path) -> Pool:
         window = float(arrays["window"]) if "window" in arrays else None
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.") from error
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # a damaged archive fails in zipfile, any of its codecs or numpy, each in its own way
         raise InputError(
-            f"{path} is not a readable pool ({error}). Write it again with numpy.savez, with text as str, not object."
+            f"{path} is not a readable pool ({error}): copy it again, or write it with numpy.savez and text as str."
         ) from error
     if version > POOL_FORMAT:
         raise InputError(f"{path} has pool format {version}, newer than this release reads: upgrade hnp_pyro.")

@@ -17,8 +17,10 @@ def read_image(path: Path, least_size: int) -> Image.Image:
     with Image.open(path) as file:
         file.draft("RGB", (least_size, least_size))
         image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # 16-bit or floating-point grey, which `convert` would clip
+        pixels = np.nan_to_num(np.asarray(image, np.float32))
+        # A 12-bit camera fills only part of its file's range, so the brightest pixel is taken as white.
+        image = Image.fromarray((255 * pixels.clip(0) / max(pixels.max(), 1e-30)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +52,7 @@ def list_labelled(root: Path, only_task: str) -> Listing:
     *wrappers, task = levels or [np.full(len(paths), only_task)]
     if any((names != names[0]).any() for names in wrappers):
         raise InputError(f"{root / paths[0]} is too deep: name the folder that directly holds the tasks' folders.")
+    _check_spellings(rows)
     return Listing(paths, task, label, split)
 
 
@@ -70,6 +71,17 @@ def list_queries(root: Path, tasks: Sequence[str]) -> Listing:
         paths += files
         names += [name] * len(files)
     return Listing(paths, np.array(names))
+
+
+def _check_spellings(rows: list[list[str]]) -> None:
+    """`Mug` beside `mug` is two classes, but `Mug` in one task and `mug` in another is likely a slip."""
+    places: dict[str, dict[str, set[Levels]]] = defaultdict(lambda: defaultdict(set))
+    for *above, label in rows:
+        places[label.casefold()][label].add(tuple(above))
+    for spellings in places.values():
+        if len(spellings) > 1 and not set.intersection(*spellings.values()):
+            first, second = sorted(spellings)[:2]
+            raise InputError(f"The classes {first!r} and {second!r} differ only in case: give their folders one name.")
 
 
 def _find_images(root: Path) -> dict[Levels, list[str]]:
