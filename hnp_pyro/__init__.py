@@ -26,6 +26,7 @@ _HOMES = {
     "read_pool": "data.pool",
     "read_table": "data.tables",
     "report": "reporting",
+    "reproduce": "reproduction.run",
     "save": "storage",
     "train": "training",
 }

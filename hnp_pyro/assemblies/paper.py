@@ -83,7 +83,7 @@ def paper(
         likelihood=likelihood,
         z_guide=z_guide,
         w_guide=w_guide,
-        prediction_samples=(z_samples, w_samples),
+        prediction_samples=(z_samples, 50 // z_samples if w_is_latent else 1),  # as many draws of w without z
     )
 
 

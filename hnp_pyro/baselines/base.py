@@ -17,7 +17,7 @@ from hnp_pyro.prediction import Prediction
 
 META_TRAINING = {
     "classification": Settings(750, batch=2, learning_rate=3e-4, queries=5),
-    "regression": Settings(4000, batch=16, learning_rate=3e-3),
+    "regression": Settings(4000, batch=16, learning_rate=8e-3),
 }
 
 

@@ -24,8 +24,8 @@ PREDICTION_SAMPLES = 16
 class NP(Baseline):
     """All that the decoder learns of the context passes through a Gaussian z. The guide also sees the task's targets.
 
-    Chosen here: for classes z has a block for each class, and its KL term gets the small weight that the `paper`
-    variant needs for the same reason. Predictions mix 16 fixed draws of z.
+    Chosen here: for classes z has a block for each class, and its KL term, which sums over all of them, has
+    a weight of 0.02. Predictions mix 16 fixed draws of z.
     """
 
     attends = False
@@ -35,7 +35,7 @@ class NP(Baseline):
         self.networks = networks_for(spec, self.attends)
         self.head = mlp(self.networks.width, WIDTH, 2 * self.networks.width, starts_at_zero=True)
         if spec.kind == "classification":
-            self.settings = replace(self.settings, kl_weight=0.003)
+            self.settings = replace(self.settings, kl_weight=0.02)
 
     def model(self, episode: Episode, w_samples: int = 1, kl_weight: float = 1.0) -> None:
         self.declare_parameters()

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hnp_pyro.cli import embed, evaluate, predict, train
+from hnp_pyro.cli import embed, evaluate, predict, reproduce, train
 from hnp_pyro.errors import DivergedError, InputError
 
-COMMANDS = (embed, train, evaluate, predict)
+COMMANDS = (embed, train, evaluate, predict, reproduce)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -111,7 +111,10 @@ EXPERIMENTS = {
     ),
     "table5": Experiment(
         "Table 5: how z reaches w; 5-way 1-shot accuracy, %",
-        [*(_ablation(merge.title(), merge=merge) for merge in ("concat", "add", "multiply")), _ablation("At the token")],
+        [
+            *(_ablation(merge.title(), merge=merge) for merge in ("concat", "add", "multiply")),
+            _ablation("At the token"),
+        ],
         [_AVERAGE, _against_full_model(_AVERAGE)],
         by_task=True,
     ),

@@ -24,7 +24,9 @@ def figure4(methods: Mapping[str, Method], seed: int) -> Figure:
     figure = Figure(figsize=(11, 0.6 + 2 * lines), layout="constrained")
     for place, (label, method) in enumerate(methods.items(), 1):
         axes = figure.add_subplot(lines, 2, place, xlim=(-4, 4), ylim=(y.min() - 2, y.max() + 2))
-        mean, std = (each[:, 0] for each in method(x[known, None], y[known, None], task[known]).moments(x[:, None], task))
+        mean, std = (
+            each[:, 0] for each in method(x[known, None], y[known, None], task[known]).moments(x[:, None], task)
+        )
         for index, name in enumerate(INTERVALS):
             own = task == name
             draw_band(axes, x[own], mean[own], (mean - 3 * std)[own], (mean + 3 * std)[own], f"C{index}")

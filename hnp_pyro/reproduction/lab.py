@@ -189,5 +189,7 @@ def _mean(values: np.ndarray) -> Estimate:
 def _source_digest() -> str:
     """Of the code that can change a score, so that a kept result never outlives an edit or an upgrade."""
     package = Path(__file__).parents[1]
-    files = sorted(path for path in package.rglob("*.py") if path.parent.name not in ("cli", "reporting", "reproduction"))
+    files = sorted(
+        path for path in package.rglob("*.py") if path.parent.name not in ("cli", "reporting", "reproduction")
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
