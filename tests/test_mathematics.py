@@ -101,6 +101,8 @@ def test_diagonal_normal_is_a_normal(scale_width):
     loc, scale, value = torch.randn(2, 3, 4, 5), torch.rand(2, 3, 4, scale_width) + 0.1, torch.randn(6, 2, 3, 4, 5)
     ours, features = DiagonalNormal(loc, scale, event_dims=2), torch.randn(2, 3, 7, 5)
     assert_close(ours.log_prob(value), Normal(loc, scale).log_prob(value).sum((-2, -1)))
+    inputs = [part.double().requires_grad_() for part in (value[:2], loc, scale)]
+    assert torch.autograd.gradcheck(lambda x, *normal: DiagonalNormal(*normal, 2).log_prob(x), inputs, fast_mode=True)
     assert_close(ours.project(features), (features @ loc.mT, features.square() @ ours.variance.mT))
 
 

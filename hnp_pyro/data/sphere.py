@@ -21,7 +21,7 @@ from hnp_pyro.episode import UNKNOWN_TASK
 from hnp_pyro.prediction import seeded
 
 NARROW, WAVES = 100, 96
-RANK = 128
+RANK = 96
 ALIGNMENT_PENALTY, WHITENING_FLOOR = 3 / 512, 5 / 512  # as fractions of the total variance
 FITTING_VALUES = 2**25  # statistics come from a sample of rows with about this many numbers
 FOLDS = 4

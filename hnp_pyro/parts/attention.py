@@ -6,10 +6,10 @@ from torch.nn import functional
 
 
 class Linear(nn.Linear):
-    """A few tokens against a wide matrix: on a CPU, BLAS is twice as fast with the matrix on the left."""
+    """A few tokens against a wide matrix: on a CPU, predicting is twice as fast with the matrix on the left."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.numel() < 2**16 or input.numel() > 8 * self.in_features or self.bias is None:
+        if torch.is_grad_enabled() or self.in_features < 256 or input.numel() > 8 * self.in_features:
             return functional.linear(input, self.weight, self.bias)
         product = self.weight @ input.reshape(-1, self.in_features).T
         return (self.bias + product.T.contiguous()).view(*input.shape[:-1], -1)

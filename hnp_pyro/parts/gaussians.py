@@ -3,7 +3,7 @@
 import copy
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution, constraints
@@ -31,13 +31,43 @@ class _Gaussian(TorchDistribution):
         return expanded
 
 
+class _SquaredDistance(torch.autograd.Function):
+    """The sum of ((value - loc) / scale) ** 2 over the last `dims` dimensions.
+
+    Nz x Nw samples of w are the largest tensor in a step, and autograd would make ten more of that size, not three.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, loc: Tensor, scale: Tensor, dims: int) -> Tensor:
+        noise = (value - loc).div_(scale)
+        ctx.save_for_backward(noise, scale)
+        ctx.shapes, ctx.dims = (value.shape, loc.shape), dims
+        return _squared_length(noise, dims)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (noise, scale), (value_shape, loc_shape) = ctx.saved_tensors, ctx.shapes
+        slope = (noise * (2 * gradient)[(..., *[None] * ctx.dims)]).div_(scale)
+        return (
+            slope.sum_to_size(value_shape),
+            -slope.sum_to_size(loc_shape),
+            -(slope * noise).sum_to_size(scale.shape),
+            None,
+        )
+
+
+def _squared_length(tensor: Tensor, dims: int) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dim=tuple(range(-dims, 0))).square()
+
+
 class DiagonalNormal(_Gaussian):
     """Independent normals over the last `event_dims` dimensions. `scale` broadcasts against `loc`."""
 
     def __init__(self, loc: Tensor, scale: Tensor, event_dims: int) -> None:
-        self.loc, self.scale = loc, scale
         self._drawn: tuple[Tensor, Tensor] | None = None  # the last sample and its noise
-        shape = Size(torch.broadcast_tensors(loc, scale)[0].shape)
+        self.loc, self.scale = torch.broadcast_tensors(loc, scale)[0], scale
+        shape = Size(self.loc.shape)
         super().__init__(shape[:-event_dims], shape[-event_dims:], validate_args=False)
 
     @property
@@ -52,25 +82,25 @@ class DiagonalNormal(_Gaussian):
         return torch.addcmul(self.loc, self.scale, noise)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = torch.randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
-        self._drawn = self.from_noise(noise), noise
+        noise = self.loc.new_empty(self._extended_shape(sample_shape)).normal_()
+        self._drawn = (noise * self.scale).add_(self.loc), noise
         return self._drawn[0]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_density((value - self.loc) * self.scale.reciprocal())
+        return self._log_density(_SquaredDistance.apply(value, self.loc, self.scale, len(self.event_shape)))
 
     def score_parts(self, value: Tensor) -> ScoreParts:
         # At its own sample the density is a function of the noise, which spares a guide most of a backward pass.
         if self._drawn is None or value is not self._drawn[0] or not self.has_rsample:
             return super().score_parts(value)
-        log_prob = self._log_density(self._drawn[1])
+        log_prob = self._log_density(_squared_length(self._drawn[1], len(self.event_shape)))
         return ScoreParts(log_prob, 0, log_prob)  # type: ignore[arg-type]
 
-    def _log_density(self, noise: Tensor) -> Tensor:
+    def _log_density(self, squared_distance: Tensor) -> Tensor:
         first = -len(self.event_shape)
         log_scale = self.scale.log().expand(*self.scale.shape[:first], *self.event_shape).flatten(first).sum(-1)
         constant = log_scale + self.event_shape.numel() * LOG_SQRT_2PI
-        return -noise.square().flatten(first).sum(-1) / 2 - constant.expand(self.batch_shape)
+        return -squared_distance / 2 - constant.expand(self.batch_shape)
 
     def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance of features . w, [..., B, M, N, O]."""
