@@ -117,6 +117,12 @@ class Conditioned:
 
     @torch.no_grad()
     def _condition(self, names: np.ndarray) -> tuple[Predictor, Any]:
+        context, units = self.points(names)
+        return self.model.condition(context), units
+
+    @torch.no_grad()
+    def points(self, names: np.ndarray) -> tuple[Points, Any]:
+        """The context as the model sees it, and the tasks' units. `names` is `self.names`, then any other tasks."""
         tokens = task_tokens(self.model.spec.tasks, names).to(self.device)
         units = self._units(names, tokens)
         rows = self._tensor(_padded_rows(self.task, len(names)))
@@ -126,7 +132,17 @@ class Conditioned:
             y = (self.y[rows] - units.offset[:, None]) / units.scale[:, None]
         mask = (rows >= 0)[None]
         x = self._scaled(self.x, rows, units).mul_(mask[..., None])
-        return self.model.condition(Points(x, (y * mask[..., None]).float(), mask, tokens[None])), units
+        return Points(x, (y * mask[..., None]).float(), mask, tokens[None]), units
+
+    @torch.no_grad()
+    def beside(self, x: np.ndarray, task: np.ndarray) -> tuple[Points, Tensor, Tensor]:
+        """The context and further rows, over the tasks of both: points, inputs [1, M, N, D] and row numbers [M, N]."""
+        names = np.append(self.names, np.setdiff1d(task, self.names))
+        if len(names) > MAX_TASKS:
+            raise InputError(f"These rows and the context have {len(names):,} tasks; the limit is {MAX_TASKS}.")
+        (context, units), order = self.points(names), np.argsort(names)
+        rows = self._tensor(_padded_rows(order[np.searchsorted(names[order], task)], len(names)))
+        return context, self._scaled(self._inputs(x), rows, units) * (rows >= 0)[..., None], rows
 
     def _units(self, names: np.ndarray, tokens: Tensor) -> Any:
         return self.model.scaler.units(names, tokens, self.x, self.y, self._tensor(self.task))

@@ -70,7 +70,8 @@ def read_anchor(context: Points) -> Anchor:
     cosines = (products - removed * own_square) * lengths.clamp_min(1e-4).rsqrt()
 
     class_count = cells.size.sum(1)
-    held_out = removed * (class_count > 1.5)[:, None]  # a class's only row cannot be predicted from the rest
+    # A class's only row cannot be predicted from the rest, and a guessed label (below 1) would only confirm itself.
+    held_out = removed * y.floor() * (class_count > 1.5)[:, None]
     scores = torch.stack([cosines.mT, ridge_scores.mT], 1)
     logits = (SHARPNESS.to(x) @ scores.flatten(2)).unflatten(2, scores.shape[2:])
     fit = logits.log_softmax(2).flatten(2) @ held_out.mT.flatten(1)[..., None]
