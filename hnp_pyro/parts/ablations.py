@@ -145,4 +145,5 @@ class MergedIntoRows(OutputTransformer):
     def forward(self, z: Tensor, points: Points) -> DiagonalNormal:
         rows, visible = (each.flatten(1, 2)[:, None] for each in points.once(self.rows))
         tokens = self.block(self.tokens_for(points), self.merge(_normalised(rows), z[..., None, :]), visible.mT)
-        return DiagonalNormal(*self.head(tokens), event_dims=2)
+        loc, scale = self.head(tokens)
+        return DiagonalNormal(loc, scale, event_dims=2)

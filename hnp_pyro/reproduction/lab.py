@@ -137,9 +137,9 @@ class Lab:
         model = build(self.split, row.variant, options=row.options, ways=overrides.get("ways"), seed=seed)
         if self.protocol.budget != 1:
             overrides["steps"] = math.ceil(self.protocol.budget * model.settings.steps)
-        run = {"out": folder, "resume": folder is not None, "device": self.device, "progress": self.progress}
+        overrides |= {"out": folder, "resume": folder is not None, "device": self.device, "progress": self.progress}
         try:
-            return train(self.training, model, seed=seed, **run | overrides)
+            return train(self.training, model, seed=seed, **overrides)
         except DivergedError:
             logger.warning("%s diverged in training; it is scored with its best weights from before that.", row.label)
             return model
