@@ -17,7 +17,7 @@ from hnp_pyro.plots import draw_band
 MAX_PANELS, GRID, WINDOWS_SHOWN, MAX_MARKS = 12, 400, 5, 300
 
 
-@rc_context({"text.parse_math": False})  # a name with dollar signs is still a name
+@rc_context({"text.parse_math": False, "svg.fonttype": "none"})  # names stay text, in any script
 def save_bands(
     path: str | Path,
     regressor: HNPRegressor,

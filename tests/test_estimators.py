@@ -24,10 +24,13 @@ def frame():
     return rows.assign(sky=np.where(rows["wind"] > 0, "clear", "grey"))
 
 
+def model_pool(frame):
+    return hnp_pyro.read_table(frame, ["when", "wind"], ["heat", "noise"], "site")
+
+
 @pytest.fixture(scope="module")
 def model(frame):
-    pool = hnp_pyro.read_table(frame, ["when", "wind"], ["heat", "noise"], "site")
-    return hnp_pyro.build(pool, options={"waves": 12})
+    return hnp_pyro.build(model_pool(frame), options={"waves": 12})
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +52,11 @@ def test_a_frame_is_matched_to_the_trained_names_and_dates(model, frame, fitted)
 def test_targets_are_matched_by_name_and_come_back_in_the_users_order(model, frame, fitted):
     swapped = HNPRegressor(model).fit(frame, frame[["noise", "heat"]])
     np.testing.assert_allclose(swapped.predict(frame)[:, ::-1], fitted.predict(frame))
+
+
+def test_a_table_with_reordered_columns_is_read_in_the_models_order(model, frame):
+    other = frame.iloc[:, ::-1].rename(columns=str.upper)
+    assert hnp_pyro.read_table(other, "w*", model=model).fingerprint() == model_pool(frame).fingerprint()
 
 
 def test_the_band_agrees_with_the_separate_calls(frame, fitted):

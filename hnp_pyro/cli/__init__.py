@@ -21,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
     try:
+        if not 0 <= getattr(args, "seed", 0) < 2**63:
+            raise InputError(f"--seed must be a whole number from 0 to 2**63 - 1, not {args.seed}.")
         args.run(args)
     except (InputError, DivergedError, OSError) as error:
         print("hnp: error:", *str(error).splitlines(), file=sys.stderr)

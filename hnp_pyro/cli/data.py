@@ -39,6 +39,8 @@ def table_keywords(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_table(path: Path) -> bool:
+    if path.is_file() and path.suffix.lower() in (".zip", ".tar", ".tgz", ".gz"):
+        raise InputError(f"{path} is an archive: unpack it first.")
     return path.suffix.lower() in (".parquet", ".pq") or not (path.is_dir() or path.suffix.lower() == ".npz")
 
 

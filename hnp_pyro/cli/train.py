@@ -86,6 +86,8 @@ def _check_options(builder: Any, variant: str, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in parameters and not takes_any:
             raise InputError(f"Variant {variant} has no option {name!r}; it has {', '.join(parameters) or 'none'}.")
+        if isinstance(value, int | float) and not 0 <= value < float("inf"):
+            raise InputError(f"Option {name} must be finite and not negative, not {value}.")
         declared = parameters[name].annotation if name in parameters else None
         allowed: tuple[Any, ...] = getattr(declared, "__args__", (declared,))
         is_plain = all(each in (bool, int, float, str, type(None)) for each in allowed)

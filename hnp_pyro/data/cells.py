@@ -19,6 +19,7 @@ from hnp_pyro.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
 NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
+DATE = re.compile(r"\d[-/.]\d{1,2}[-/.]\d|^\d{4}-\d\d$|[A-Za-z]{3}.*\d{4}\b")
 NO_NAME = ("", "n/a", "#n/a", "nan")
 NO_LABEL = (*NO_NAME, "na", "null", "?")
 NO_NUMBER = (*NO_LABEL, "none", "nat", "-", "--", "–", "—")
@@ -50,10 +51,8 @@ def share_of_numbers(column: pd.Series) -> float:
 def holds_times(column: pd.Series) -> bool:
     if types.is_numeric_dtype(column):
         return False
-    first = filled_cells(column.iloc[:20]).dropna()
-    return types.is_datetime64_any_dtype(column) or bool(
-        len(first) and first.str.contains(r"\d{1,4}[-/.]\d{1,2}[-/.]\d|^\d{4}-\d\d$|[A-Za-z]{3}.*\d{4}\b").mean() > 0.5
-    )
+    first = [str(cell) for cell in column.iloc[:20].tolist()]
+    return types.is_datetime64_any_dtype(column) or sum(bool(DATE.search(cell)) for cell in first) > len(first) / 3
 
 
 def to_numbers(column: pd.Series, comma_is_usual: bool = False) -> np.ndarray:

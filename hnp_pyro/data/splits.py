@@ -32,7 +32,10 @@ def split_pool(pool: Pool) -> Split:
         pool = train
     is_val, held_out = _carve(pool, np.random.default_rng(0))
     if is_val.all() or not is_val.any():
-        raise InputError(f"{len(pool)} rows are too few to both train and validate on: add rows, or predict untrained.")
+        raise InputError(
+            f"{len(pool):,} rows in {len(np.unique(pool.task)):,} task(s) are too few to both train and validate on: "
+            "check the task column, add rows, or predict untrained."
+        )
     return Split(pool.take(~is_val), pool.take(is_val), held_out)
 
 

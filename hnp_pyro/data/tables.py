@@ -133,13 +133,17 @@ def lay_out(
     if len(inputs) > MAX_WIDTH:
         raise InputError(f"{table.name} has {len(inputs):,} input columns; the limit is {MAX_WIDTH:,}.")
 
-    if model is not None and sorted(inputs) == sorted(trained.x):
+    if model is not None and sorted(map(cells.plain_form, inputs)) == sorted(map(cells.plain_form, trained.x)):
         inputs, times = trained.x, list(trained.times)
     else:
         times = [name for name in inputs if cells.holds_times(table[name])]
     if model is not None:
         if window is not None or kind not in (None, model.spec.kind):
             raise InputError("A trained model keeps its own kind and window: leave out --kind and --window.")
+        if any((ours in times) != (theirs in trained.times) for ours, theirs in zip(inputs, trained.x)):
+            raise InputError(
+                f"--x must have dates where the model's inputs, {', '.join(trained.x)}, had them, and only there."
+            )
         kind, window = model.spec.kind, model.scaler.window
     elif window is not None:
         inputs = sorted(inputs, key=lambda name: name not in times)  # a window runs along the first input
@@ -207,13 +211,11 @@ def _listed(names: Names | None) -> list[str]:
 
 def _expand(table: Table, patterns: Sequence[str], taken: Sequence[str]) -> list[str]:
     names: list[str] = []
+    free = {name: cells.plain_form(name) for name in table.cells if name not in taken}
     for pattern in patterns:
-        is_pattern = "*" in str(pattern) and not table.has(pattern)
-        found = (
-            [name for name in table.cells if name not in taken and fnmatchcase(str(name), pattern)]
-            if is_pattern
-            else []
-        )
+        found = []
+        if "*" in str(pattern) and not table.has(pattern):
+            found = [name for name, plain in free.items() if fnmatchcase(plain, cells.plain_form(pattern))]
         names += found or [pattern]
     return list(dict.fromkeys(names))
 
