@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, DivergedError, OSError) as error:
         print("hnp: error:", *str(error).splitlines(), file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"hnp: error: Out of memory ({error}): use fewer rows, shots or episodes a step.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt as interrupt:
         print("hnp: interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 130
