@@ -103,7 +103,8 @@ def plan_trial(
     rows, which = held_out_rows(model, pool, split)
     settings = episode_settings(model, rows, ways, shots)
     size = f"{settings.ways}-way {settings.shots}-shot" if settings.ways else f"{settings.shots} context rows a task"
-    return Trial(rows, settings, episodes, seed, f"{episodes} episodes from {which}, {size}; ± is a 95% interval")
+    description = f"{episodes} episodes from {which}, {size}; ± is a 95% interval for these {len(rows):,} rows"
+    return Trial(rows, settings, episodes, seed, description)
 
 
 def check_compatible(model: Model, pool: Pool) -> None:
@@ -118,6 +119,8 @@ def check_compatible(model: Model, pool: Pool) -> None:
 
 def held_out_rows(model: Model, pool: Pool, split: str | None = None) -> tuple[Pool, str]:
     """The rows to score, and what they are in words. Training rows are scored only when asked for."""
+    if split == "all":
+        return pool, "all rows"
     present = () if pool.split is None else np.unique(pool.split)
     if split is not None and split not in present:
         raise InputError(f"The data has no {split} split.")
@@ -125,6 +128,12 @@ def held_out_rows(model: Model, pool: Pool, split: str | None = None) -> tuple[P
         return pool.take(np.asarray(pool.split == split)), f"the {split} split"
     if pool.fingerprint() == model.record.training.get("data"):
         return split_pool(pool).val, "the validation data that stopped training (there is no test split)"
+    landmarks = np.array(model.record.training.get("landmarks", []), np.uint64)
+    if len(landmarks) and (share := np.isin(landmarks, pool.row_hashes()).mean()) > 0.1:
+        raise InputError(
+            f"The data holds about {share:.0%} of the rows that trained the model, which would flatter it: give only "
+            "new rows or the unchanged training data, or pass --split all."
+        )
     return pool, "all rows"
 
 

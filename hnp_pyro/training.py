@@ -90,6 +90,7 @@ def train(
     is_shown, destination = progress and rank == 0, folder if rank == 0 else None
     if is_shown:
         print(f"Validating on {split.held_out}.", file=sys.stderr)
+    landmarks = split.train.landmarks()
     del split
 
     def validate() -> None:
@@ -124,6 +125,7 @@ def train(
 
     set_weights(model, state.best_weights)
     model.record.training = state.run | {"steps_run": state.step, "best_step": state.best["step"], "curve": state.curve}
+    model.record.training["landmarks"] = landmarks
     if destination:
         save(model, destination, overwrite=True)
         # A process that is killed while it writes leaves a partial file.

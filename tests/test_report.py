@@ -10,11 +10,11 @@ import pytest
 from scipy import stats
 
 import hnp_pyro
-from hnp_pyro import InputError, Pool, controls
+from hnp_pyro import InputError, Pool, controls, training
 from hnp_pyro.cli import main
 from hnp_pyro.contract import Settings
 from hnp_pyro.data.synthetic import GaussianProcess, gp_pool
-from hnp_pyro.evaluation import Rows, difference, draw_episodes, plan_trial, reliability, score
+from hnp_pyro.evaluation import Rows, difference, draw_episodes, held_out_rows, plan_trial, reliability, score
 from hnp_pyro.reporting import findings
 from hnp_pyro.reporting.borrowing import borrowing
 
@@ -125,3 +125,15 @@ def test_the_page_is_self_contained_and_names_stay_text(pools, kind, tmp_path, c
 def test_a_report_is_not_written_over_the_data(pools, jittered, tmp_path):
     with pytest.raises(InputError, match="should end in .html"):
         hnp_pyro.report(jittered("regression"), pools["regression"], tmp_path / "tides.csv")
+
+
+def test_training_rows_are_scored_only_when_asked_for(monkeypatch):
+    monkeypatch.setattr(training, "VALIDATION_EPISODES", 1)
+    pool = gp_pool(20)
+    model = hnp_pyro.train(pool, steps=0, batch=1, progress=False)
+    assert len(held_out_rows(model, pool)[0]) == len(pool) // 10
+    assert len(held_out_rows(model, gp_pool(20, seed=1))[0]) == len(pool)
+    for rows in np.arange(len(pool))[::-1], np.arange(len(pool) // 2):
+        with pytest.raises(InputError, match="rows that trained the model"):
+            held_out_rows(model, pool.take(rows))
+        assert len(held_out_rows(model, pool.take(rows), "all")[0]) == len(rows)

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ways", type=int, help="classes an episode (default: as trained, or 5)")
     parser.add_argument("--shots", type=int, help="context rows (default: as trained, or 1 a class, or 5 a task)")
     parser.add_argument("--episodes", type=int, default=600)
-    parser.add_argument("--split", choices=["train", "val", "test"], help="default: test, if there is one")
+    parser.add_argument("--split", choices=["train", "val", "test", "all"], help="default: test, if there is one")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page that adds the simple controls")
     parser.add_argument(

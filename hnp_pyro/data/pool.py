@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ POOL_FORMAT = 1
 SPLITS = ("train", "val", "test")
 ONLY_TASK = ""  # the name of the task when none is given
 MAX_OUTPUTS = 256
+LANDMARKS = 64
 
 
 class Pool:
@@ -73,6 +75,19 @@ class Pool:
         for column in (self.x, self.y, self.task, self.split, self.episode):
             digest.update(b"-" if column is None else np.ascontiguousarray(column).view(np.uint8).data)
         return digest.hexdigest()
+
+    def row_hashes(self) -> np.ndarray:
+        """A number for each row, from its task, its target and up to 16 of its inputs."""
+        from pandas import DataFrame, util
+
+        inputs = DataFrame(self.x[:, :: math.ceil(self.x.shape[1] / 16)].astype(np.float64))
+        rows = inputs.assign(y=self.y.reshape(len(self), -1)[:, 0], task=self.task)
+        return util.hash_pandas_object(rows, index=False).to_numpy()
+
+    def landmarks(self) -> list[str]:
+        """The hashes of a few rows, to know them by in other data. None, if rows repeat often enough by chance."""
+        distinct = np.unique(self.row_hashes())
+        return [str(each) for each in distinct[:LANDMARKS]] if len(distinct) > 0.95 * len(self) else []
 
     def save(self, path: str | Path) -> None:
         targets = "label" if self.kind == "classification" else "y"

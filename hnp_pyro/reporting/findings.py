@@ -43,7 +43,7 @@ class Report:
         gap, margin = difference(self.methods[MODEL], self.methods[self.best_control])["NLL"]
         outcome = "beats" if gap < -margin else "loses to" if gap > margin else "is level with"
         return (
-            f"The model {outcome} the best control, {self.best_control}: "
+            f"On these {len(self.trial.pool):,} rows the model {outcome} the best control, {self.best_control}: "
             f"its NLL is {abs(gap):.3f} ± {margin:.3f} {'lower' if gap < 0 else 'higher'}."
         )
 
