@@ -18,10 +18,6 @@ Moments = tuple[np.ndarray, np.ndarray]
 Regressor = Callable[[Rows, np.ndarray, np.ndarray], Moments]  # (context, inputs, tasks) -> mean and deviation
 
 
-def take(rows: Rows, index: np.ndarray) -> Rows:
-    return Rows(rows.x[index], rows.y[index], rows.task[index])
-
-
 @dataclass(frozen=True)
 class Process:
     length: float
@@ -84,7 +80,7 @@ class Gauges:
         hours = self.rows.x[:, 0]
         while True:
             start = rng.uniform(0, hours.max() - 24) if split == "test" else rng.uniform(hours.min(), -24)
-            window = take(self.rows, np.abs(hours - start - 12) < 12)
+            window = self.rows.where(np.abs(hours - start - 12) < 12)
             if len(window.x) >= 80:
                 yield Rows(window.x - start, window.y, window.task)
 
@@ -113,12 +109,12 @@ def scoring_episodes(
     """Contexts with a number of rows for each task drawn evenly from `shots`, and all other rows as targets."""
     rng, pairs = np.random.default_rng(SEEDS[split]), []
     for rows in problem.episodes(rng, split, **sizes):
-        rows = take(rows, rng.permutation(len(rows.x)))
+        rows = rows.where(rng.permutation(len(rows.x)))
         names, task = np.unique(rows.task, return_inverse=True)
         wanted = rng.integers(*(shots or problem.shots), len(names), endpoint=True)
         is_context = pd.Series(task).groupby(task).cumcount().to_numpy() < wanted[task]
         if is_context.any():
-            pairs.append((take(rows, is_context), take(rows, ~is_context)))
+            pairs.append((rows.where(is_context), rows.where(~is_context)))
         if len(pairs) == count:
             break
     return pairs

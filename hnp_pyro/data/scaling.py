@@ -12,7 +12,7 @@ from hnp_pyro.episode import UNKNOWN_TASK
 from hnp_pyro.errors import InputError
 
 MIN_EPISODES = 5  # a task seen in fewer has no character of its own to learn
-FAR, NARROW = 8.0, 0.01  # in standard deviations: rows further out, or closer together, are in other units
+FAR, NARROW = 8.0, 0.02  # in standard deviations: rows further out, or closer together, are in other units
 
 
 def known_tasks(pool: Pool) -> tuple[str, ...]:
@@ -95,7 +95,10 @@ class RegressionScaler(nn.Module):
         offset, scale = self.y_offset[tokens], self.y_scale[tokens]
         mean, spread, count = _group_moments(y, task, len(names))
         is_far = (count > 0) & (((mean - offset).square() + spread.square()).sqrt() > FAR * scale)
-        is_narrow = (count >= 3) & (spread > 0) & (spread < NARROW * scale)
+        # A few targets can be close by chance, and any number can if their inputs are close.
+        is_chance = (spread / (5 * NARROW * scale)) ** (count - 1) > 1e-6
+        is_spread_out = _group_moments(self(x), task, len(names))[1].amax(1, keepdim=True) > 0.2
+        is_narrow = (spread > 0) & (spread < NARROW * scale) & ~is_chance & is_spread_out
         is_foreign = (tokens == UNKNOWN_TASK)[:, None] & (is_far | is_narrow | ~self.tasks_share_units)
         if (hopeless := (is_foreign & (spread == 0)).any(1)).any():
             raise InputError(
