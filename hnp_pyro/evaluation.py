@@ -233,7 +233,10 @@ def _confidence_bins(rows: pd.DataFrame) -> np.ndarray:
 
 
 def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
-    return {name: _estimate(values) for name, values in _resampled(rows).items()}
+    estimates = {name: _estimate(values) for name, values in _resampled(rows).items()}
+    if rows["episode"].nunique() == 1:  # resampling one episode would claim certainty
+        return {name: Estimate(value, np.nan) for name, (value, _) in estimates.items()}
+    return estimates
 
 
 def _estimate(resampled: np.ndarray) -> Estimate:

@@ -125,6 +125,8 @@ def test_the_page_is_self_contained_and_names_stay_text(pools, kind, tmp_path, c
 def test_a_report_is_not_written_over_the_data(pools, jittered, tmp_path):
     with pytest.raises(InputError, match="should end in .html"):
         hnp_pyro.report(jittered("regression"), pools["regression"], tmp_path / "tides.csv")
+    with pytest.raises(InputError, match="saved model's own file"):
+        hnp_pyro.report(jittered("regression"), pools["regression"], json=tmp_path / "config.json")
 
 
 def test_training_rows_are_scored_only_when_asked_for(monkeypatch):

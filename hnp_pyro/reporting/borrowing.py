@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from scipy import stats
 
 from hnp_pyro.errors import InputError
 from hnp_pyro.evaluation import Estimate, Method, Rows, row_nll
@@ -40,4 +41,4 @@ def _rises(method: Method, context: Rows, target: Rows) -> Iterator[tuple[str, s
 
 
 def _mean(values: list[float]) -> Estimate:
-    return Estimate(float(np.mean(values)), float(1.96 * np.std(values, ddof=1) / np.sqrt(len(values))))
+    return Estimate(float(np.mean(values)), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)))

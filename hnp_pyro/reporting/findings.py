@@ -21,6 +21,7 @@ from hnp_pyro.evaluation import Estimate, Evaluation, Method, Trial, difference,
 from hnp_pyro.files import atomic_write
 from hnp_pyro.reporting.borrowing import borrowing
 from hnp_pyro.reporting.page import render
+from hnp_pyro.storage import CONFIG
 
 MODEL = "model"
 BORROWING_EPISODES = 100
@@ -90,6 +91,8 @@ def report(
     for path, suffixes in (html, (".html", ".htm")), (json, (".json",)):
         if path is not None and Path(path).suffix.lower() not in suffixes:
             raise InputError(f"{path} should end in {suffixes[0]}, so that no other kind of file is written over.")
+    if json is not None and Path(json).name == CONFIG:
+        raise InputError(f"{CONFIG} is the name of a saved model's own file: give the numbers another.")
     trial, ours = plan_trial(model, pool, ways, shots, episodes, split, seed), partial(Conditioned, model)
     shown = partial(tqdm, unit="episode", leave=False, disable=not progress, mininterval=0.5)
     methods = {MODEL: score(ours, shown(trial, MODEL), trial.description)}

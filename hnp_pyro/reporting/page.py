@@ -19,7 +19,13 @@ from hnp_pyro.plots import draw_band, draw_learning_curve, draw_reliability
 
 MOST_TASKS, MOST_LENDERS = 40, 12  # shown on the page; the JSON has them all
 SAMPLE_TASKS, SAMPLE_ROWS = 6, 12
-STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "svg.hashsalt": "hnp"}
+STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "date.converter": "concise",
+    "svg.hashsalt": "hnp",
+}
 
 
 def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
@@ -31,11 +37,13 @@ def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
     curves = {name: method["reliability"] for name, method in numbers["methods"].items()}
     context, target = next(iter(trial))
     fitted = Conditioned(model, *context)
+    columns = trial.pool.source.get("columns", {})
+    is_dated, is_windowed = bool(columns.get("times")), trial.pool.window is not None
     losses = {"val_nll": "Validation NLL, in the model's scaled units", "loss": "Training loss"}
     return environment.get_template("page.html").render(
         **numbers,
         backbone=model.record.source.get("backbone"),
-        is_windowed=trial.pool.window is not None,
+        columns=columns,
         most_tasks=MOST_TASKS,
         lenders=sorted(sorted(numbers["borrowing"], key=lambda task: -len(numbers["borrowing"][task]))[:MOST_LENDERS]),
         reliability=_picture(
@@ -46,7 +54,7 @@ def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
             for key, title in losses.items()
             if sum(point[key] is not None for point in curve) > 1
         },
-        panels=_panels(fitted, context, target) if is_regression else {},
+        panels=_panels(fitted, context, target, is_dated, is_windowed) if is_regression else {},
         is_curve=context.x.shape[1] == 1,
         guesses=[] if is_regression else _guesses(fitted, target, trial.first_classes()),
     )
@@ -55,11 +63,11 @@ def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
 def _estimate(estimate: dict[str, float | None] | None) -> str:
     """To three places, or one for large numbers, or as many as a small number in the user's units needs."""
     value, half_width = (estimate or {}).get("value"), (estimate or {}).get("half_width")
-    if value is None or half_width is None:
+    if value is None:
         return "–"
-    size = max(abs(value), half_width)
-    style = ".1f" if size >= 10 else ".3f" if size >= 0.002 or size == 0 else ".1e"
-    return f"{value:{style}} ± {half_width:{style}}"
+    size = max(abs(value), half_width or 0)
+    style = ".1f" if size >= 30 else ".3f" if size >= 0.002 or size == 0 else ".1e"
+    return f"{value:{style}}" + ("" if half_width is None else f" ± {half_width:{style}}")
 
 
 def _picture(draw: Callable[[Axes], None], width: float = 4.4, height: float = 2.6) -> str:
@@ -70,8 +78,10 @@ def _picture(draw: Callable[[Axes], None], width: float = 4.4, height: float = 2
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _panels(fitted: Conditioned, context: Rows, target: Rows) -> dict[str, str]:
-    draw = _draw_function if context.x.shape[1] == 1 else _draw_against_truth
+def _panels(fitted: Conditioned, context: Rows, target: Rows, is_dated: bool, is_windowed: bool) -> dict[str, str]:
+    draw: Callable[..., None] = (
+        partial(_draw_function, is_dated, is_windowed) if context.x.shape[1] == 1 else _draw_against_truth
+    )
     return {
         name: _picture(partial(draw, fitted, context.where(context.task == name), target.where(target.task == name)))
         for name in np.unique(target.task)[:SAMPLE_TASKS].tolist()
@@ -84,12 +94,20 @@ def _band(fitted: Conditioned, x: np.ndarray, task: np.ndarray) -> tuple[np.ndar
     return fitted.moments(x, task)[0][:, 0], low, high
 
 
-def _draw_function(fitted: Conditioned, context: Rows, target: Rows, axes: Axes) -> None:
+def _draw_function(
+    is_dated: bool, is_windowed: bool, fitted: Conditioned, context: Rows, target: Rows, axes: Axes
+) -> None:
+    def shown(x: np.ndarray) -> np.ndarray:
+        """A pool holds dates as seconds."""
+        return x if not is_dated else x / 3600 if is_windowed else (1000 * x).astype("datetime64[ms]")
+
     seen = np.concatenate([context.x, target.x]).astype(np.float64)
     grid = np.linspace(seen.min(), seen.max(), 150)
-    draw_band(axes, grid, *_band(fitted, grid[:, None], np.full(len(grid), target.task[0])), "C0")
-    axes.plot(target.x[:, 0], target.y[:, 0], "x", color="C1", markersize=5)
-    axes.plot(context.x[:, 0], context.y[:, 0], "o", color="black", markersize=5)
+    draw_band(axes, shown(grid), *_band(fitted, grid[:, None], np.full(len(grid), target.task[0])), "C0")
+    axes.plot(shown(target.x[:, 0]), target.y[:, 0], "x", color="C1", markersize=5)
+    axes.plot(shown(context.x[:, 0]), context.y[:, 0], "o", color="black", markersize=5)
+    if is_windowed:
+        axes.set_xlabel(f"{'hours' if is_dated else 'time'} into the window")
 
 
 def _draw_against_truth(fitted: Conditioned, context: Rows, target: Rows, axes: Axes) -> None:
