@@ -15,6 +15,7 @@ _HOMES = {
     "Pool": "data.pool",
     "Spec": "contract",
     "build": "variants",
+    "calibrate": "labels.novelty",
     "default": "assemblies.default",
     "embed": "images",
     "episodes": "data.batches",

@@ -16,6 +16,9 @@ from hnp_pyro.data.frames import FrameInputs
 from hnp_pyro.data.pool import ONLY_TASK, Pool, as_targets
 from hnp_pyro.data.tables import Columns, window_length
 from hnp_pyro.errors import InputError
+from hnp_pyro.labels.novelty import is_novel, novelty
+from hnp_pyro.labels.suggestions import suggest
+from hnp_pyro.labels.unlabelled import WithUnlabelled
 from hnp_pyro.sliding import Sliding
 from hnp_pyro.variants import untrained_prior
 
@@ -53,6 +56,16 @@ class _Estimator(BaseEstimator):
 
     def _keep(self, inputs: FrameInputs, conditioned: Conditioned) -> None:
         self._inputs, self.conditioned_, self.n_features_in_ = inputs, conditioned, conditioned.model.scaler.inputs
+        self._labelled = conditioned  # without any unlabelled rows
+
+    def suggest(self, X: Any, task: Any = None, n: int = 1, return_gain: bool = False) -> Any:
+        """The places in X of the n rows to label next, best first.
+
+        A row's gain is the share of the uncertainty at all of X, in all tasks, that its label is expected to remove.
+        """
+        x, names = self._queries(X, task)
+        rows, gain = suggest(self._labelled, x, names, n)
+        return (rows, gain) if return_gain else rows
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -60,15 +73,17 @@ class _Estimator(BaseEstimator):
             raise AttributeError("The inputs had no column names.")
         return np.array(self._inputs.columns.x, object)
 
-    def _queries(self, X: Any, task: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _queries(self, X: Any, task: Any, keyword: str = "task") -> tuple[np.ndarray, np.ndarray]:
         if not hasattr(self, "conditioned_"):
             raise NotFittedError(f"Call fit on this {type(self).__name__} with a few labelled rows first.")
         x, names = self._inputs.matrix(X), self.conditioned_.names
         if task is None:
             task = self._inputs.tasks(X, [*names, *self.conditioned_.model.spec.tasks])
         if task is None and len(names) > 1:
-            raise InputError(f"The context has {len(names)} tasks: pass task= to say which one each row belongs to.")
-        return x, as_names(names[0] if task is None else task, len(x), "task")
+            raise InputError(
+                f"The context has {len(names)} tasks: pass {keyword}= to say which one each row belongs to."
+            )
+        return x, as_names(names[0] if task is None else task, len(x), keyword)
 
 
 class HNPClassifier(ClassifierMixin, _Estimator):
@@ -77,7 +92,10 @@ class HNPClassifier(ClassifierMixin, _Estimator):
     _kind = "classification"
     __metadata_request__predict_proba = {"task": True}
 
-    def fit(self, X: Any, y: Any, task: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, task: Any = None, unlabeled: Any = None, unlabeled_task: Any = None) -> Self:
+        """`unlabeled` rows join the context with latent labels. They may be the queries, and be of other classes."""
+        if unlabeled is None and unlabeled_task is not None:
+            raise InputError("unlabeled_task names the tasks of the unlabeled rows: pass those too, or leave it out.")
         inputs, x, names = self._context(X, task)
         try:
             classes, codes = np.unique(as_vector(y, len(x), "y"), return_inverse=True)
@@ -88,6 +106,10 @@ class HNPClassifier(ClassifierMixin, _Estimator):
         model = untrained_prior(Pool(x, label=codes, task=names)) if self.model is None else self.model
         self._keep(inputs, Conditioned(model, x, codes, names))
         self.classes_ = classes
+        if unlabeled is not None and np.shape(unlabeled)[:1] != (0,):
+            self.conditioned_ = WithUnlabelled(
+                self._labelled, *self._queries(unlabeled, unlabeled_task, "unlabeled_task")
+            )
         return self
 
     def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
@@ -95,9 +117,21 @@ class HNPClassifier(ClassifierMixin, _Estimator):
         x, names = self._queries(X, task)
         return self.conditioned_.probabilities(x, names)
 
-    def predict(self, X: Any, task: Any = None) -> np.ndarray:
+    def predict(self, X: Any, task: Any = None, abstain: float | None = None) -> np.ndarray:
+        """With `abstain`, such as 0.05, the most novel rows get None: about that share of the known classes' rows."""
         best = self.predict_proba(X, task).argmax(1)
-        return self.classes_[best]
+        labels = self.classes_[best]
+        return labels if abstain is None else np.where(self.is_novel(X, task, abstain), np.array(None), labels)
+
+    def novelty(self, X: Any, task: Any = None) -> np.ndarray:
+        """[rows]: from about 0 to about 1, higher where a row is less like any class of the labelled rows."""
+        x, names = self._queries(X, task)
+        return novelty(self._labelled, x, names)
+
+    def is_novel(self, X: Any, task: Any = None, rate: float = 0.05) -> np.ndarray:
+        """[rows]: true for "none of these", at a threshold that `rate` of the known classes' rows pass by mistake."""
+        x, names = self._queries(X, task)
+        return is_novel(self._labelled, x, names, rate)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, task: Any = None) -> float:
         return accuracy_score(to_numpy(y), self.predict(X, task), sample_weight=sample_weight)

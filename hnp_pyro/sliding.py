@@ -12,6 +12,7 @@ from hnp_pyro.conditioning import Conditioned, Summary
 from hnp_pyro.contract import Model
 from hnp_pyro.data.scaling import TargetUnits, task_tokens
 from hnp_pyro.data.splits import group_rows
+from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
 from hnp_pyro.prediction import Prediction
 
@@ -66,6 +67,26 @@ class Sliding(Conditioned):
                 parts.append(self._without_context(task[members], renumbered))
             order.append(members)
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
+
+    def windows_beside(self, x: np.ndarray, task: np.ndarray) -> Iterator[tuple[Points, Tensor, Tensor]]:
+        """`beside` for each window that answers some of the rows. Those far from any context get empty windows."""
+
+        def beside(window: _Window, members: np.ndarray) -> tuple[Points, Tensor, Tensor]:
+            context, inputs, rows = window.beside(window.shifted(x[members]), task[members])
+            return context, inputs, self._tensor(members)[rows].where(rows >= 0, -1)
+
+        times = self._inputs(x)[:, 0].double().cpu().numpy()
+        any_x, any_y, any_task = (column[:1] for column in self.series)
+        for start, members in self._assign(times):
+            if window := self._window(start):
+                yield beside(window, members)
+                continue
+            starts, which = np.unique(times[members] // self.length * self.length, return_inverse=True)
+            for each, some in zip(starts, group_rows(which)):
+                one, inputs, rows = beside(
+                    _Window(self.model, any_x, any_y, any_task, each, self._units_of), members[some]
+                )
+                yield Points(0 * one.x, 0 * one.y, one.mask & False, one.task), inputs, rows
 
     def _assign(self, times: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
         """The start of each window that is needed, and its queries. Those with no context come together, at -inf."""

@@ -23,6 +23,8 @@ from hnp_pyro.data.splits import split_pool
 from hnp_pyro.devices import choose_device, copy_from_first_process, from_every_process, join_processes
 from hnp_pyro.episode import Episode
 from hnp_pyro.errors import DivergedError, InputError
+from hnp_pyro.labels.novelty import RECORD_KEY, find_thresholds
+from hnp_pyro.labels.support import has_prototypes
 from hnp_pyro.model import PLATES
 from hnp_pyro.optim import FusedAdamW
 from hnp_pyro.prediction import seeded
@@ -91,6 +93,7 @@ def train(
     if is_shown:
         print(f"Validating on {split.held_out}.", file=sys.stderr)
     landmarks = split.train.landmarks()
+    held_out = split.val
     del split
 
     def validate() -> None:
@@ -126,6 +129,8 @@ def train(
     set_weights(model, state.best_weights)
     model.record.training = state.run | {"steps_run": state.step, "best_step": state.best["step"], "curve": state.curve}
     model.record.training["landmarks"] = landmarks
+    if has_prototypes(model):
+        model.record.training[RECORD_KEY] = find_thresholds(model.eval(), held_out)
     if destination:
         save(model, destination, overwrite=True)
         # A process that is killed while it writes leaves a partial file.
