@@ -4,7 +4,7 @@ A candidate is given each of its likely labels in turn, and every task is recond
 variance, the expected square of the change in the predictions is the variance that the label would remove. The gain
 sums it over the candidates of all tasks: in regression in each task's standard units, for classes as a Brier score.
 
-A batch is greedy: each pick joins the context with its likeliest label, and its near-duplicates wait until last.
+A batch is greedy: each pick joins the context with a likely label, and its near-duplicates wait until last.
 """
 
 import copy
@@ -121,19 +121,26 @@ class _Scene:
         columns = torch.from_numpy(sample_rows(self.x.shape[2], MOST_WITNESSES)).to(places.device)
         x, mean, counts = self.x[:, :, columns], self.mean[:, :, columns], self.mask.clone()
         counts[self.mask] = self.is_left
+        variance = self.x.new_zeros(self.mask.shape).masked_scatter_(self.mask, self.variance)
         weight = counts[:, columns] * counts.sum(1, keepdim=True) / counts[:, columns].sum(1, keepdim=True).clamp_min(1)
         size = (self.context.mask.numel() + x[..., 0].numel()) * max(x.shape[-1], 256)
         changes = []
         for some in torch.arange(len(tried)).split(max(1, VALUES_AT_ONCE // size)):
             after = self.model.condition(self._with_rows(tried[some], labels[some]))(x.expand(len(some), -1, -1, -1))
-            changes.append(((after.mean - mean).square().sum(-1) * weight).sum((1, 2)))
-        gain, best = (torch.cat(changes).view_as(chances) * chances).sum(1).max(0)
+            changes.append((after.mean - mean).square().sum(-1))
+        expected = (torch.cat(changes).unflatten(0, chances.shape) * chances[..., None, None]).sum(1)
+        # An amortised model can overreact, but no label removes more variance than there is.
+        gain, best = (expected.minimum(variance[:, columns]) * weight).sum((1, 2)).max(0)
         self.best = float(gain), int(places[best])
 
     def believe(self, place: int) -> None:
         places = self.rows.new_tensor([place])
         mean = self.mean[0][self.mask][places]
-        label = functional.one_hot(mean.argmax(-1), mean.shape[-1]) if self.is_classes else mean
+        if self.is_classes:
+            label = functional.one_hot(mean.argmax(-1), mean.shape[-1])
+        else:
+            # Labels that all fell on the mean would pass for a smooth, noiseless function, so they alternate around it.
+            label = mean + self.std[places] * (-1) ** int(self.is_left.sum())
         self.context, self.is_left[place], self.is_open[place] = _packed(self._with_rows(places, label)), False, False
         self._predict()
 
