@@ -29,6 +29,8 @@ _HOMES = {
     "report": "reporting",
     "reproduce": "reproduction.run",
     "save": "storage",
+    "suggest_images": "suggesting",
+    "suggest_table": "suggesting",
     "train": "training",
 }
 __all__ = list(_HOMES)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,21 @@ DIGITS = 4  # predictions are rounded where the smallest standard deviation keep
 logger = logging.getLogger(__name__)
 
 
+class TableSides(NamedTuple):
+    layout: Layout
+    table: Table  # the one that holds the queries
+    targets: np.ndarray  # of the context's table
+    episodes: Iterator[
+        tuple[Rows, np.ndarray, np.ndarray, np.ndarray]
+    ]  # context; queries' x, task and place in `table`
+
+
+class _ClassOptions(NamedTuple):
+    use_queries: bool = False
+    novelty: bool = False
+    abstain: float | None = None
+
+
 def predict_table(
     model: Model | None,
     context: Source,
@@ -38,21 +53,48 @@ def predict_table(
     every: Any = None,
     level: float = 0.95,
     plot: str | Path | None = None,
+    use_queries: bool = False,
+    novelty: bool = False,
+    abstain: float | None = None,
 ) -> pd.DataFrame:
     """The query's rows and columns, with the predictions added. With no query, the context's empty targets are filled.
 
     Columns default to those that the model was trained on. With no model, the untrained prior predicts.
     `every`, such as "30min", first adds an empty row for each such step that a task skips.
+    `use_queries`, `novelty` and `abstain` are for classes, as in `predict_images`.
     """
     layout = lay_out(context, x, y, task, episode, window=window, kind=kind, model=model)
-    if episode is None and layout.columns.episode and not layout.table.has(layout.columns.episode):
+    options = _ClassOptions(use_queries, novelty, abstain)
+    if layout.kind == "regression" and options != _ClassOptions():
+        raise InputError("--use-queries, --novelty and --abstain are for classification: leave them out.")
+    if plot and layout.kind == "classification":
+        raise InputError("--plot draws bands, which only regression has: leave it out.")
+    sides = read_table_sides(model, layout, query, every, names_episode=episode is not None)
+    columns, parts = sides.layout.columns, list[pd.DataFrame]()
+    for own, own_x, own_tasks, places in sides.episodes:
+        if layout.kind == "classification":
+            answers = _classify(model, own, own_x, own_tasks, columns.y[0], options)
+        else:
+            regressor = HNPRegressor(model, None if model else layout.window).fit(own.x, own.y, task=own.task)
+            answers = _regress(regressor, own_x, own_tasks, columns, level)
+            if plot and not parts:
+                from hnp_pyro.band_plots import save_bands
+
+                save_bands(plot, regressor, columns, own, own_x, own_tasks, level)
+        parts.append(answers.set_axis(places))
+    return join_answers(sides.layout, sides.table, pd.concat(parts), None if query is not None else sides.targets)
+
+
+def read_table_sides(
+    model: Model | None, layout: Layout, query: Source | None, every: Any, names_episode: bool
+) -> TableSides:
+    """The context's labelled rows, and the rows asked about: the query's, or else the context's others."""
+    if not names_episode and layout.columns.episode and not layout.table.has(layout.columns.episode):
         layout = replace(layout, columns=replace(layout.columns, episode=None))  # the context is one episode
     if every is not None:
         if query is not None:
             raise InputError("--every fills the gaps of the context: leave out either it or --query.")
         layout = replace(layout, table=add_missing_rows(layout.table, layout.columns, every))
-    if plot and layout.kind == "classification":
-        raise InputError("--plot draws bands, which only regression has: leave it out.")
     columns, seen = layout.columns, () if model is None else model.spec.tasks
     targets, is_known = columns.targets(layout.table, layout.kind)
     if not is_known.any():
@@ -67,20 +109,11 @@ def predict_table(
     rows = Rows(columns.inputs(known), targets[is_known], columns.tasks(known, seen))
     inputs, tasks = columns.inputs(asked), columns.tasks(asked, {*seen, *rows.task.tolist()})
     _note_strangers(tasks, rows.task, seen)
-    parts: list[pd.DataFrame] = []
-    for context_rows, query_rows in _episodes(columns, known, asked):
-        own, own_x, own_tasks = Rows(*(part[context_rows] for part in rows)), inputs[query_rows], tasks[query_rows]
-        if layout.kind == "classification":
-            answers = _classify(model, own, own_x, own_tasks, columns.y[0])
-        else:
-            regressor = HNPRegressor(model, None if model else layout.window).fit(own.x, own.y, task=own.task)
-            answers = _regress(regressor, own_x, own_tasks, columns, level)
-            if plot and not parts:
-                from hnp_pyro.band_plots import save_bands
-
-                save_bands(plot, regressor, columns, own, own_x, own_tasks, level)
-        parts.append(answers.set_axis(np.flatnonzero(is_asked)[query_rows]))
-    return _joined(layout, table, pd.concat(parts), None if query is not None else targets)
+    episodes = (
+        (rows.where(context_rows), inputs[query_rows], tasks[query_rows], np.flatnonzero(is_asked)[query_rows])
+        for context_rows, query_rows in _episodes(columns, known, asked)
+    )
+    return TableSides(layout, table, targets, episodes)
 
 
 def predict_images(
@@ -90,8 +123,24 @@ def predict_images(
     *,
     backbone: str | None = None,
     device: str | None = None,
+    use_queries: bool = False,
+    novelty: bool = False,
+    abstain: float | None = None,
 ) -> pd.DataFrame:
-    """A row of class probabilities for each query. Either side is a folder of images, a pool or a pool's file."""
+    """A row of class probabilities for each query. Either side is a folder of images, a pool or a pool's file.
+
+    `use_queries` also gives the model the queries as unlabelled rows. `novelty` adds that score. `abstain` adds it too,
+    and leaves the label empty for "none of these", at that rate among the rows of known classes.
+    """
+    known, x, frame = read_image_sides(model, context, query, backbone, device)
+    options = _ClassOptions(use_queries, novelty, abstain)
+    return frame.join(_classify(model, known, x, frame["task"].to_numpy(str), "label", options))
+
+
+def read_image_sides(
+    model: Model | None, context: str | Path | Pool, query: str | Path | Pool, backbone: str | None, device: str | None
+) -> tuple[Rows, np.ndarray, pd.DataFrame]:
+    """The context, the queries' features, and a frame that names each query and its task."""
     known, asked = (_pool_or_folder(side) for side in (context, query))
     if not (isinstance(known, Pool) and isinstance(asked, Pool)):
         from hnp_pyro import images  # timm takes a second to import
@@ -110,9 +159,8 @@ def predict_images(
         )
         x, tasks, paths = images.embed_queries(asked, backbone=backbone, tasks=names, device=device)
         frame = pd.DataFrame({"path": paths, "task": tasks})
-    tasks = frame["task"].to_numpy(str)
-    _note_strangers(tasks, known.task, () if model is None else model.spec.tasks)
-    return frame.join(_classify(model, Rows(known.x, known.y, known.task), x, tasks, "label"))
+    _note_strangers(frame["task"].to_numpy(str), known.task, () if model is None else model.spec.tasks)
+    return Rows(known.x, known.y, known.task), x, frame
 
 
 def _pool_or_folder(side: str | Path | Pool) -> Pool | Path:
@@ -134,10 +182,16 @@ def _shared_backbone(model: Model | None, sides: list[Pool | Path], asked_for: s
     return names.pop() if names else None
 
 
-def _classify(model: Model | None, context: Rows, x: np.ndarray, task: np.ndarray, name: str) -> pd.DataFrame:
-    classifier = HNPClassifier(model).fit(context.x, context.y, task=context.task)
+def _classify(
+    model: Model | None, context: Rows, x: np.ndarray, task: np.ndarray, name: str, options: _ClassOptions
+) -> pd.DataFrame:
+    classifier = HNPClassifier(model).fit(*context, *((x, task) if options.use_queries else ()))
     probs, classes = classifier.predict_proba(x, task=task).round(6), classifier.classes_
     best = pd.DataFrame({f"{name}_predicted": classes[probs.argmax(1)], f"{name}_confidence": probs.max(1)})
+    if options.abstain is not None:
+        best.loc[classifier.is_novel(x, task, options.abstain)] = None
+    if options.novelty or options.abstain is not None:
+        best[f"{name}_novelty"] = classifier.novelty(x, task).round(6)
     return best.join(pd.DataFrame(probs, columns=[f"p_{each}" for each in classes]))
 
 
@@ -170,7 +224,7 @@ def _note_strangers(asked: np.ndarray, in_context: np.ndarray, in_training: tupl
         logger.warning("New tasks with no context are predicted from the others: %s.", ", ".join(map(repr, strangers)))
 
 
-def _joined(layout: Layout, table: Table, answers: pd.DataFrame, targets: np.ndarray | None) -> pd.DataFrame:
+def join_answers(layout: Layout, table: Table, answers: pd.DataFrame, targets: np.ndarray | None) -> pd.DataFrame:
     """The table's own cells, then the answers. Given the table's `targets`, the empty ones are filled."""
     if taken := [name for name in answers if name in table.cells.columns]:
         raise InputError(f"{table.name} already has a column {taken[0]!r}: rename or remove it.")

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hnp_pyro.cli import embed, evaluate, predict, reproduce, train
+from hnp_pyro.cli import embed, evaluate, predict, reproduce, suggest, train
 from hnp_pyro.errors import DivergedError, InputError
 
-COMMANDS = (embed, train, evaluate, predict, reproduce)
+COMMANDS = (embed, train, evaluate, predict, suggest, reproduce)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,30 +21,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--level", type=float, default=0.95, help="of the interval (default: 0.95)")
     parser.add_argument("--backbone", metavar="NAME", help="for images, when there is no DIR")
     parser.add_argument("--overwrite", action="store_true", help="replace the output files; never an input")
+    classes = parser.add_argument_group("classification")
+    classes.add_argument("--use-queries", action="store_true", help="also learn from the queries, as unlabelled rows")
+    classes.add_argument("--novelty", action="store_true", help="add a score of how unlike every class a query is")
+    classes.add_argument(
+        "--abstain",
+        type=float,
+        metavar="RATE",
+        help="give the most novel no label, at a cost of this share of known rows, such as 0.05",
+    )
     add_table_arguments(parser, "tables (default: the columns that the model was trained on)", ("split-column",))
 
 
 def run(args: argparse.Namespace) -> None:
     plot = None if args.plot is None else Path(args.plot or args.out.with_suffix(".png"))
-    _check(args, plot)
+    check_files(args, plot)
 
     from hnp_pyro.data.table_files import write_csv
     from hnp_pyro.predicting import predict_images, predict_table
     from hnp_pyro.storage import load
 
     model = None if args.model is None else load(args.model, device=args.device)
+    options = {"use_queries": args.use_queries, "novelty": args.novelty, "abstain": args.abstain}
     if is_table(args.context):
-        frame = predict_table(
-            model, args.context, args.query, **table_keywords(args), every=args.every, level=args.level, plot=plot
-        )
+        options |= table_keywords(args)
+        frame = predict_table(model, args.context, args.query, every=args.every, level=args.level, plot=plot, **options)
     else:
-        frame = predict_images(model, args.context, args.query, backbone=args.backbone, device=args.device)
+        frame = predict_images(model, args.context, args.query, backbone=args.backbone, device=args.device, **options)
     write_csv(frame, args.out)
     predicted, picture = frame.iloc[:, -1].count(), f" and {plot}" if plot else ""
     print(f"Saved {args.out}{picture}: {predicted:,} predictions{'' if model else ' from the untrained prior'}.")
 
 
-def _check(args: argparse.Namespace, plot: Path | None) -> None:
+def check_files(args: argparse.Namespace, plot: Path | None) -> None:
     inputs = [path for path in (args.context, args.query) if path is not None]
     for path in inputs:
         if not path.exists():
@@ -54,7 +63,7 @@ def _check(args: argparse.Namespace, plot: Path | None) -> None:
     if is_table(args.context) and args.backbone:
         raise InputError("--backbone is for images: leave it out for a table.")
     if not is_table(args.context) and args.query is None:
-        raise InputError("Images and pools have no empty cells to fill: say what to predict with --query.")
+        raise InputError("Images and pools have no empty cells: say which rows you mean with --query.")
     if not is_table(args.context) and (plot or args.every or table_keywords(args)):
         raise InputError(
             f"--{next(iter(table_keywords(args)), 'plot' if plot else 'every')} is for tables: leave it out."
