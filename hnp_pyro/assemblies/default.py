@@ -26,7 +26,7 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
         over_w: nn.Module = classification.PrototypePrior(block(classification.WIDTH), tasks, uses_z=z)
         return HNP(
             spec,
-            Settings(2000, batch=4, learning_rate=3e-3, weight_decay=0.05, perturb=True),
+            Settings(1600, batch=4, learning_rate=3e-3, weight_decay=0.05, perturb=True),
             features=WithIntercept(),
             z_prior=over_z,
             w_prior=over_w,
@@ -41,9 +41,11 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
     sharing = regression.SharingTransformer(reader, block(regression.WIDTH), tasks, spec.outputs, uses_z=z)
     over_z = regression.SettingsPrior(reader, block(regression.WIDTH), tasks, spec.outputs)
     over_w, noise = regression.SharedFunctionPrior(sharing), regression.TaskNoise(sharing)
+    # A step costs about the same whatever the sizes. Few queries keep the ELBO close to each row's own score.
+    batch = max(1, 1000 // (features.width * spec.outputs))
     return HNP(
         spec,
-        Settings(2000, batch=8, learning_rate=4e-3, weight_decay=0.01, queries=6, perturb=True),
+        Settings(1600, batch=batch, learning_rate=5e-3, weight_decay=0.01, queries=4, perturb=True),
         features=features,
         z_prior=over_z,
         w_prior=over_w,

@@ -13,7 +13,7 @@ PADDING = -1
 TASKS_PER_EPISODE = 8
 MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 24  # where the settings leave them to vary
 # With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that one task is corrupted.
-UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.05
+UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.12
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Draw:
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float) -> int:
     """A whole number from low to high that favours the small, cheap end."""
-    return int(low * ((high + 1) / low) ** (rng.random() ** 1.3))
+    return int(low * ((high + 1) / low) ** (rng.random() ** 1.7))
 
 
 def _deal(rows: np.ndarray, context: np.ndarray, target: np.ndarray, shots: int, rng: np.random.Generator) -> None:
@@ -153,15 +153,24 @@ class FunctionSampler:
                 kept = min(shots if is_even else int(rng.integers(shots + 1)), len(rows) - 1)
                 tasks[episode, slot] = self.task[rows[0]]
                 _deal(rows, context[episode, slot], target[episode, slot], kept, rng)
-            if settings.perturb and len(cells) > 1 and rng.random() < UNRELATED_FUNCTION:
-                # One task's context comes from another episode. Only the other tasks are scored.
-                slot, (others, origin) = int(rng.integers(len(cells))), self._cells(rng)
-                for rows in (rows for rows in others if self.task[rows[0]] == tasks[episode, slot]):
-                    kept = min(len(rows), int((context[episode, slot] != PADDING).sum()))
-                    context[episode, slot], target[episode, slot], origins[episode, slot] = PADDING, PADDING, origin
-                    context[episode, slot, :kept] = rng.choice(rows, kept, replace=False)
+            if settings.perturb and rng.random() < UNRELATED_FUNCTION:
+                self._perturb(context[episode], target[episode], tasks[episode], origins[episode], rng)
         is_named = rng.random(batch) >= UNNAMED * settings.perturb
         return Draw(context, target, tasks, is_named, origin=None if self.window is None else origins)
+
+    def _perturb(
+        self, context: np.ndarray, target: np.ndarray, tasks: np.ndarray, origins: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """Take one task's context from another episode, and score only the other tasks.
+
+        It is rarer where the rows are too few to notice, since from those a model can only learn to doubt every task.
+        """
+        sizes, slot, (others, origin) = (context != PADDING).sum(1), int(rng.integers(len(tasks))), self._cells(rng)
+        is_wanted = 3 <= sizes[slot] <= sizes.sum() - 5 or rng.random() < 0.25
+        for rows in others:
+            if is_wanted and self.task[rows[0]] == tasks[slot] and 0 < sizes[slot] <= len(rows):
+                context[slot, : sizes[slot]] = rng.choice(rows, sizes[slot], replace=False)
+                target[slot], origins[slot] = PADDING, origin
 
 
 def make_sampler(pool: Pool, settings: Settings) -> ClassSampler | FunctionSampler:

@@ -21,12 +21,14 @@ SHAPES = torch.tensor(
 )
 NOISE_RATIOS = torch.tensor([0.005, 0.04, 0.2, 0.9])
 PROBES = len(SHAPES) * len(NOISE_RATIOS)
-AMPLITUDE_PRIOR_ROWS = 3.0  # the inverse-gamma prior on the signal's variance is worth this many rows
+AMPLITUDE_PRIOR_ROWS = 5.0  # the inverse-gamma prior on the signal's variance is worth this many rows
 
-STRENGTHS = torch.tensor([0.0, 0.75, 0.97])  # the probed correlations between two tasks' functions
-RELATIONS = torch.cat([STRENGTHS, -STRENGTHS[1:]])
+STRENGTHS = torch.tensor([0.0, 0.75, 0.975, 0.998])  # the probed correlations between two tasks' functions
+# The relations: none, a loose or a close copy, and a weak or strong one of either sign with any gain.
+STRENGTH_OF = torch.tensor([0, 2, 3, 1, 2, 1, 2])
+RELATIONS = STRENGTHS[STRENGTH_OF] * torch.tensor([1, 1, 1, 1, 1, -1, -1])
 LOG_GAINS = torch.linspace(-2, 2, 21)
-LOG_GAIN_PRIOR = (1 / (1 + (LOG_GAINS / 0.25).square())).log().log_softmax(0)
+LOG_GAIN_PRIOR = (-(LOG_GAINS / torch.tensor([0.3, 0.01, 0.01, 0.8, 0.8, 0.8, 0.8])[:, None]).square() / 2).log_softmax(1)
 PAIR_BUDGET = 2**23  # matrix entries in memory at once
 
 
@@ -82,7 +84,7 @@ def probe_pairs(rows: Readings, count: Tensor, features: SpectralFeatures, tasks
     blank = count.new_zeros(*batch, task_count, task_count, len(RELATIONS), dtype=torch.float32)
     result = PairEvidence(blank, blank.clone(), blank[..., :2].clone())
     pairs = torch.triu_indices(task_count, task_count, 1, device=count.device)
-    step = max(1, PAIR_BUDGET // (math.prod(batch) * 12 * (2 * row_count) ** 2))
+    step = max(1, PAIR_BUDGET // (math.prod(batch) * 4 * len(STRENGTHS) * (2 * row_count) ** 2))
     for first, second in pairs.split(step, 1) if task_count > 1 else ():
         found = _probe_pairs(rows, count, features, tasks, first, second)
         for whole, part, mirror in zip(result, found, (1, -1, 1)):
@@ -117,7 +119,7 @@ def _probe_pairs(
     by_task = values[..., None] * torch.stack([1 - is_second, is_second], -1)
     whitened = whiten(factor, by_task[..., None, None, None, :, :])
     form = (whitened.mT @ whitened) / ratios[..., None, None] ** 2
-    strength = torch.tensor([0, 1, 2, 1, 2], device=count.device)
+    strength = STRENGTH_OF.to(count.device)
     form, log_gains = form[..., strength, :, :, None], LOG_GAINS.to(gram)
     cross = 2 * RELATIONS.to(gram).sign()[:, None] * form[..., 0, 1, :]
     misfit = form[..., 0, 0, :] * log_gains.exp() + form[..., 1, 1, :] / log_gains.exp() + cross

@@ -11,6 +11,8 @@ from hnp_pyro.parts.attention import mlp, task_table
 INTERCEPT = 0.25
 MAX_LINEAR = 64
 LEARNED = 16
+# Adam moves every weight about as far, so these factors set how readily each kind of weight follows its gradient.
+SLOW, FAST = 0.2, 4.0
 
 
 class Unchanged(nn.Module):
@@ -68,13 +70,13 @@ class SpectralFeatures(nn.Module):
 
         linear = min(inputs, MAX_LINEAR)
         others = [min(0.03 * inputs, 0.3, 3 / linear)] * linear + [0.003] * (LEARNED if inputs > 1 else 0) + [0.1]
-        self.log_variance = nn.Parameter(torch.cat([torch.zeros(waves), torch.tensor(others).log()]))
+        self.log_variance = nn.Parameter(torch.cat([torch.zeros(waves), torch.tensor(others).log()]) / FAST)
         self.waves, self.groups, self.width = waves, waves + len(others), 2 * waves + len(others)
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         x = x * self.log_relevance.exp()
-        angle = x @ (self.frequencies + self.frequency_shift) + self.task_phase[task][..., None, :]
-        gain = self.task_gain[task].exp()[..., None, :]
+        angle = x @ (self.frequencies + self.frequency_shift) + SLOW * self.task_phase[task][..., None, :]
+        gain = (SLOW * self.task_gain[task]).exp()[..., None, :]
         learned = [] if self.learned is None else [self.learned(x)]
         return torch.cat([gain * angle.cos(), gain * angle.sin(), self.project(x), *learned, 1 + 0 * x[..., :1]], -1)
 
@@ -83,6 +85,6 @@ class SpectralFeatures(nn.Module):
         nu = (-log_roughness.clamp(-9, 1))[..., None].exp()
         scaled = (self.radius * log_length.clamp(-6, 4)[..., None].exp()).square()
         density = self.log_cell - (nu + self.dimension / 2) * (scaled / (2 * nu)).log1p()
-        log_variance = functional.pad(density.log_softmax(-1), (0, self.groups - self.waves)) + self.log_variance + tilt
-        variance = log_variance.clamp(-28, 8).double().exp()
+        matern = functional.pad(density.log_softmax(-1), (0, self.groups - self.waves))
+        variance = (matern + FAST * self.log_variance + tilt).clamp(-28, 8).double().exp()
         return torch.cat([variance[..., : self.waves], variance], -1)

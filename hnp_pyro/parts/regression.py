@@ -5,6 +5,7 @@ tasks share those settings, and how closely each one's function follows task m's
 Inside this file tensors are [..., B, O, M, ...].
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ WIDTH = 64
 NEIGHBOURS = 8  # a task borrows rows from at most this many others
 MIN_NOISE = 3e-4
 TYPICAL = torch.tensor([-0.7, -3.5, -2.4, 0.0])  # the settings' mean over the probes
-RELATION_PRIOR = torch.tensor([0.35, 0.15, 0.35, 0.05, 0.1]).log()
+RELATION_PRIOR = torch.tensor([0.35, 0.2, 0.1, 0.1, 0.12, 0.04, 0.09]).log()
 MAX_OVERRULE = 8.0  # nats by which a transformer may overrule the evidence, so that enough rows always win
 
 
@@ -125,7 +126,7 @@ class SharingTransformer(nn.Module):
         self.as_self, self.as_other = task_table(tasks, WIDTH), task_table(tasks, WIDTH)
         own = 4 * SETTINGS + 3 + 1
         self.embed_task, self.embed_other = nn.Linear(own, WIDTH), nn.Linear(own, WIDTH)
-        self.embed_pair = nn.Linear(2 * len(RELATIONS) + 5, WIDTH)
+        self.embed_pair = nn.Linear(2 * len(RELATIONS) + 8, WIDTH)
         self.mix_row = mlp(WIDTH, WIDTH, WIDTH)
         self.pair_head = mlp(WIDTH, WIDTH, len(RELATIONS) + 4, starts_at_zero=True)
         self.task_sizes = [SETTINGS] * 3 + [reader.features.groups] * 2 + [1]
@@ -158,8 +159,11 @@ class SharingTransformer(nn.Module):
         gain = (correlation * 20).tanh() * log_gain.clamp(-4, 4).exp()
 
         z_anchor, own_deviation = evidence.moments()
-        heard = (2 * pooling[..., 0] - 1).sigmoid() * is_other
-        pooled, deviation = evidence.moments(heard @ evidence.log_evidence)
+        # Task j either has task m's settings or has its own, so that a stranger's evidence can only do so much harm.
+        alike = 4 * pooling - 3 + 5 * correlation.abs()[..., None]
+        theirs = evidence.log_evidence.log_softmax(-1)[..., None, :, :] + math.log(PROBES)
+        heard = (functional.softplus(alike + theirs) * is_other[..., None]).sum(-2)
+        pooled, deviation = evidence.moments(heard)
         settings = pooled + gate.tanh() * (pooled - TYPICAL.to(pooled)) + shift
         z_leverage = deviation / own_deviation * 2 * stretch.sigmoid()
         their_share = their_share.clamp(-20, 14).double().sigmoid()
@@ -177,7 +181,9 @@ class SharingTransformer(nn.Module):
         third_parties = (is_other.sum(-1, keepdim=True) - 1).clamp_min(1)
         related = (log_odds[..., :3].logsumexp(-1) - log_odds[..., 0]) * (is_other & is_other.mT)
         overall = _squash(related.sum((-2, -1), keepdim=True) / third_parties).expand_as(correlation)
-        indirect = torch.stack([correlation @ correlation / third_parties, overall, correlation], -1)
+        with_all = _squash(related.sum(-1, keepdim=True)).expand_as(correlation)
+        through_others = correlation @ correlation / third_parties
+        indirect = torch.stack([through_others, overall, with_all, with_all.mT, correlation], -1)
 
         everyone = is_other.to(count) @ evidence.log_evidence
         fullness = _fullness(count).expand(*correlation.shape[:3], -1)
@@ -185,7 +191,10 @@ class SharingTransformer(nn.Module):
         task = torch.cat([_summary(evidence), _summary(evidence, everyone), fullness, strongest], -1)
         token = self.omega + self.as_self[context.task][:, None] + self.embed_task(task)
         other = self.as_other[context.task][:, None] + self.embed_other(task)
-        pair = self.embed_pair(torch.cat([beliefs, _squash(log_odds - log_odds[..., :1]), 3 * pull, indirect], -1))
+        own_beliefs = evidence.log_evidence.softmax(-1)
+        alike = _squash((PROBES * own_beliefs @ own_beliefs.mT + 1e-9).log())[..., None]
+        odds = _squash(log_odds - log_odds[..., :1])
+        pair = self.embed_pair(2 * torch.cat([beliefs, odds, 3 * pull, indirect, alike], -1))
         rows = self.mix_row(token[..., None, :] + other[..., None, :, :] + pair)
         refined = self.block(token[..., None, :], rows, is_other[..., None, :])[..., 0, :]
         return refined, rows if self.block.reads_rows else 0 * rows
@@ -212,14 +221,31 @@ class TaskNoise(nn.Module):
         return _scale(context.once(self.sharing.settings, z), NOISE).mT
 
 
+class Recentre(nn.Module):
+    """Moves w's prior mean after a first fit: a Gaussian cannot know that a tide's phase implies its overtones."""
+
+    def __init__(self, features: int, width: int = 2 * WIDTH) -> None:
+        super().__init__()
+        self.read_fit, self.read_token = nn.Linear(features, width), nn.Linear(WIDTH, width)
+        self.deeper, self.shift = nn.Linear(width, width), mlp(width, width, features, starts_at_zero=True)
+
+    def forward(self, plain: ConditionedNormal, token: Tensor) -> ConditionedNormal:
+        fit = (4 * (plain.mean - plain.centre)).asinh().float()
+        hidden = _waves(self.read_fit(fit) + 0.3 * self.read_token(token).tanh())
+        hidden = hidden + _waves(self.deeper(hidden))
+        return plain.recentred(0.15 * plain.spread.sqrt() * self.shift(hidden))
+
+
+def _waves(hidden: Tensor) -> Tensor:
+    return functional.layer_norm(hidden, hidden.shape[-1:]).sin()
+
+
 class SharedFunctionPrior(nn.Module):
     """p(w[m] | z[m], C[1:M]), exact for  w[m] = u + v[m]  and  w[j] = gain[m, j] u + v[j],  all Gaussian."""
 
     def __init__(self, sharing: SharingTransformer) -> None:
         super().__init__()
-        self.sharing, width = sharing, sharing.reader.features.width
-        self.read_fit, self.read_token = nn.Linear(width, 2 * WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
-        self.recentre = mlp(2 * WIDTH, 2 * WIDTH, width, starts_at_zero=True)
+        self.sharing, self.recentre = sharing, Recentre(sharing.reader.features.width)
 
     def forward(self, z: Tensor, context: Points) -> ConditionedNormal:
         return context.once(self._condition, z)
@@ -237,12 +263,7 @@ class SharedFunctionPrior(nn.Module):
             rows = rows.join(Readings(others.design * kept[..., None, :], others.values)).compressed()
         rows = Readings(rows.design.transpose(-4, -3), rows.values.transpose(-3, -2))
         plain = ConditionedNormal(reading.centre.transpose(1, 2), (shared + own).transpose(-3, -2), rows)
-        if not self.sharing.block.reads_rows:
-            return plain
-        # A Gaussian cannot know that one wave implies another, as a tide's phase implies its overtones.
-        fit = (4 * (plain.mean - plain.centre)).asinh().float()
-        hidden = functional.gelu(self.read_fit(fit) + self.read_token(sharing.token.transpose(1, 2)))
-        return plain.recentred(plain.spread.sqrt() * self.recentre(hidden))
+        return self.recentre(plain, sharing.token.transpose(1, 2)) if self.sharing.block.reads_rows else plain
 
     def _readings_of_shared_part(self, context: Points) -> Readings:
         """What the other tasks' rows say about task m's u, [B, O, M, rows, ...]."""
@@ -263,7 +284,7 @@ class SharedFunctionPrior(nn.Module):
         return Readings((rows.design * loading[..., None, None]).flatten(3, 4), rows.values.flatten(3)).compressed()
 
     def _spectrum(self, settings: Tensor, tilt: Tensor) -> Tensor:
-        shape = self.sharing.reader.features.spectrum(settings[..., LENGTH], settings[..., ROUGHNESS], tilt)
+        shape = self.sharing.reader.features.spectrum(settings[..., LENGTH], settings[..., ROUGHNESS], 0.4 * tilt)
         return shape * _scale(settings, AMPLITUDE)[..., None].square()
 
     def _shared_fraction(self, share: Tensor) -> Tensor:
