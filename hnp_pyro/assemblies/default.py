@@ -4,11 +4,12 @@ from torch import nn
 
 from hnp_pyro.contract import Settings, Spec
 from hnp_pyro.model import HNP
-from hnp_pyro.parts import classification, regression
+from hnp_pyro.parts import classification
 from hnp_pyro.parts.attention import NoBlock, TokenBlock
 from hnp_pyro.parts.features import SpectralFeatures, WithIntercept
 from hnp_pyro.parts.guides import ConjugateGuide, NewtonGuide, OnAllRows
 from hnp_pyro.parts.likelihoods import GaussianLikelihood, SoftmaxLikelihood
+from hnp_pyro.parts.regression import functions, settings, sharing
 
 
 def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int | None = None) -> HNP:
@@ -37,10 +38,10 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
         )
 
     features = SpectralFeatures(spec.width, tasks, waves or (40 if spec.width == 1 else 80))
-    reader = regression.ContextReader(features, tasks, spec.outputs)
-    sharing = regression.SharingTransformer(reader, block(regression.WIDTH), tasks, spec.outputs, uses_z=z)
-    over_z = regression.SettingsPrior(reader, block(regression.WIDTH), tasks, spec.outputs)
-    over_w, noise = regression.SharedFunctionPrior(sharing), regression.TaskNoise(sharing)
+    reader = settings.ContextReader(features, tasks, spec.outputs)
+    trust = sharing.SharingTransformer(reader, block(settings.WIDTH), tasks, spec.outputs, uses_z=z)
+    over_z = settings.SettingsPrior(reader, block(settings.WIDTH), tasks, spec.outputs)
+    over_w, noise = functions.SharedFunctionPrior(trust), functions.TaskNoise(trust)
     # A step costs about the same whatever the sizes. Few queries keep the ELBO close to each row's own score.
     batch = max(1, 1000 // (features.width * spec.outputs))
     return HNP(

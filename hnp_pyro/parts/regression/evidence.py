@@ -28,7 +28,8 @@ STRENGTHS = torch.tensor([0.0, 0.75, 0.975, 0.998])  # the probed correlations b
 STRENGTH_OF = torch.tensor([0, 2, 3, 1, 2, 1, 2])
 RELATIONS = STRENGTHS[STRENGTH_OF] * torch.tensor([1, 1, 1, 1, 1, -1, -1])
 LOG_GAINS = torch.linspace(-2, 2, 21)
-LOG_GAIN_PRIOR = (-(LOG_GAINS / torch.tensor([0.3, 0.01, 0.01, 0.8, 0.8, 0.8, 0.8])[:, None]).square() / 2).log_softmax(1)
+LOG_GAIN_SPREAD = torch.tensor([0.3, 0.01, 0.01, 0.8, 0.8, 0.8, 0.8])
+LOG_GAIN_PRIOR = (-(LOG_GAINS / LOG_GAIN_SPREAD[:, None]).square() / 2).log_softmax(1)
 PAIR_BUDGET = 2**23  # matrix entries in memory at once
 
 
