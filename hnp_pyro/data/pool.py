@@ -91,9 +91,10 @@ class Pool:
 
     def save(self, path: str | Path) -> None:
         targets = "label" if self.kind == "classification" else "y"
-        columns = {"features": self.x, targets: self.y, "task": self.task, "split": self.split}
-        optional = {"episode": self.episode, "window": self.window, "source": json.dumps(self.source)}
-        arrays: dict[str, Any] = {name: value for name, value in (columns | optional).items() if value is not None}
+        optional = {"task": self.task, "split": self.split, "episode": self.episode, "window": self.window}
+        # Damage to a zip's directory can hide its last entries. With the features last, that cannot pass unnoticed.
+        columns = optional | {"source": json.dumps(self.source), targets: self.y, "features": self.x}
+        arrays: dict[str, Any] = {name: value for name, value in columns.items() if value is not None}
         with atomic_write(path) as file:
             np.savez(file, format_version=POOL_FORMAT, **arrays)
 
