@@ -69,7 +69,7 @@ def summarise(curves: np.ndarray, is_regression: bool) -> tuple[np.ndarray, np.n
 
 if __name__ == "__main__":
     parser = parser_for(__doc__, 100, f"a pool, a table of gauges, or one of {', '.join(PROBLEMS)}")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 5], help="rows labelled between two fits")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1], help="rows labelled between two fits")
     parser.add_argument("--plot", metavar="FILE.png")
     args = parser.parse_args()
     model, rng = hnp_pyro.load(args.model), np.random.default_rng(0)
@@ -80,10 +80,16 @@ if __name__ == "__main__":
 
     labels, metric = np.arange(len(trials[0].start), BUDGET + 1), "RMSE" if is_regression else "accuracy %"
     axes, table = Figure(figsize=(4.4, 3.3), layout="constrained").subplots(), {}
-    goal = summarise(curves["random"], is_regression)[0][-1]
+    baseline = summarise(curves["random"], is_regression)[0]
+    goal = baseline[-1]
     for name, each in curves.items():
         mean, half = summarise(each, is_regression)
         table[name] = [f"{value:.3f} ± {error:.3f}" for value, error in zip(mean, half)]
+        if name != "random":
+            paired = summarise(each - curves["random"], False)[1] / (mean + baseline if is_regression else 1)
+            table[f"{name}, less random"] = [
+                f"{value:.3f} ± {error:.3f}" for value, error in zip(mean - baseline, paired)
+            ]
         reached = labels[mean <= goal if is_regression else mean >= goal]
         print(f"{name}: first matches {BUDGET} random labels with {reached[0] if len(reached) else 'none of these'}")
         axes.plot(labels, mean, label=name)
