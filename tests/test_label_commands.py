@@ -117,3 +117,14 @@ def test_the_benchmarks_run(script, expected, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, "model", "pool.npz", "--episodes", "1"])
     runpy.run_path(str(ROOT / "benchmarks" / f"{script}.py"), run_name="__main__")
     assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [("unlabelled_rows", "unlabelled ones too"), ("none_of_these", "Other classes"), ("what_to_label", "at random")],
+)
+def test_the_examples_run(script, expected, monkeypatch, capsys):
+    monkeypatch.setattr(hnp_pyro, "train", lambda pool, steps, train=hnp_pyro.train: train(pool, steps=0))
+    runpy.run_path(str(ROOT / "examples" / f"{script}.py"))
+    output = capsys.readouterr().out
+    assert expected in output and "nan" not in output
