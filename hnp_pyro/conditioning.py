@@ -14,6 +14,7 @@ from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
 
 MAX_TASKS, MAX_CLASSES = 256, 2000
+MAX_DISTANCE = 1000  # of a regression context from the training inputs, in their standard deviations
 CHUNK = 2048  # padded query rows in memory at once
 
 # (predictor, scaled inputs [1, M, N, D], each slot's row [M, N], the tasks' units) -> values [M, N, ...]
@@ -94,6 +95,8 @@ class Conditioned:
         for (predict, units), rows in self._chunks(task):
             index = self._tensor(rows)
             values = summary(predict, self._scaled(inputs, index, units), index, units).cpu().numpy()
+            if not np.isfinite(values[rows >= 0]).all():
+                raise InputError("The prediction is not finite: are these rows in the units that the model knows?")
             result = np.empty((len(x), *values.shape[2:]), values.dtype) if result is None else result
             result[rows[rows >= 0]] = values[rows >= 0]
         assert result is not None
@@ -132,6 +135,11 @@ class Conditioned:
             y = (self.y[rows] - units.offset[:, None]) / units.scale[:, None]
         mask = (rows >= 0)[None]
         x = self._scaled(self.x, rows, units).mul_(mask[..., None])
+        if not self.classes and (distance := float(x.abs().max())) > MAX_DISTANCE:
+            raise InputError(
+                f"A context input lies {distance:.3g} standard deviations from the model's training data: give it in "
+                "the same units and from the same origin."
+            )
         return Points(x, (y * mask[..., None]).float(), mask, tokens[None]), units
 
     @torch.no_grad()

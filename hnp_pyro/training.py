@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from hnp_pyro.data.splits import split_pool
 from hnp_pyro.devices import choose_device, copy_from_first_process, from_every_process, join_processes
 from hnp_pyro.episode import Episode
 from hnp_pyro.errors import DivergedError, InputError
+from hnp_pyro.evaluation import check_compatible
 from hnp_pyro.labels.novelty import RECORD_KEY, find_thresholds
 from hnp_pyro.labels.support import has_prototypes
 from hnp_pyro.model import PLATES
@@ -55,7 +57,7 @@ def train(
     progress: bool = True,
     **overrides: Any,
 ) -> Model:
-    """Train a variant, or a model from `build`, and return it with the weights that validated best.
+    """Train a variant, or a copy of a model, and return it with the weights that validated best.
 
     Other keywords override the variant's `Settings`; `steps=N` runs exactly N. With `out`, training keeps a checkpoint
     in that folder and saves the model there. An `elbo` of your own brings its own number of samples of z.
@@ -70,7 +72,8 @@ def train(
         raise InputError("The processes see different data or checkpoints: give them one pool and one shared folder.")
     split = split_pool(pool)
     if isinstance(variant, Model):
-        model = variant
+        model = deepcopy(variant)  # estimators may have been fitted with it
+        check_compatible(model, pool)
     else:
         model = build(split, variant, options=options, ways=overrides.get("ways"), seed=seed)
     if folder:

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import hnp_pyro
 from hnp_pyro import HNPClassifier, HNPRegressor
 from hnp_pyro.data.synthetic import GaussianProcess, camera_pool
+from hnp_pyro.parts.regression.evidence import NOISE
 
 GRID = np.linspace(-2, 2, 41)
 
@@ -125,3 +126,51 @@ def test_tasks_never_seen_in_training(cameras):
     model, context, query = cameras
     classifier = HNPClassifier(model).fit(context.x, context.y, np.char.add("new ", context.task))
     assert classifier.score(query.x, query.y, task=np.char.add("new ", query.task)) > 0.6
+
+
+@pytest.fixture
+def noiseless_model(pools):
+    """Stands for a model that has learned that there is never any noise."""
+    model = hnp_pyro.build(pools["regression"])
+    model.w_prior.sharing.task_head[-1].bias.data[NOISE] = -6
+    return model
+
+
+def test_noise_beyond_training_widens_the_band(noiseless_model):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, 200)
+    _, std = HNPRegressor(noiseless_model).fit(x, np.sin(x) + 0.5 * rng.normal(size=200)).predict(GRID, return_std=True)
+    assert np.median(std) == pytest.approx(0.5, rel=0.2)
+
+
+def test_a_known_task_in_new_units_is_rescaled(pools):
+    model = hnp_pyro.build(pools["regression"])
+    regressor = HNPRegressor(model).fit(GRID, 273 + np.sin(2 * GRID), task=model.spec.tasks[0])
+    np.testing.assert_allclose(regressor.predict(GRID * 0.9), 273 + np.sin(1.8 * GRID), atol=0.02)
+
+
+def test_inputs_from_another_origin_are_refused(pools):
+    with pytest.raises(hnp_pyro.InputError, match="same origin"):
+        HNPRegressor(hnp_pyro.build(pools["regression"])).fit(1.7e9 + GRID, wave(GRID))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(np.r_[[40] * 5, [1] * 115], 0), (1, 100)])
+def test_wide_tables_in_any_units(scale, offset):
+    rng, y = np.random.default_rng(0), np.arange(600) % 3
+    x = (0.4 * rng.normal(size=(3, 120))[y] + rng.normal(size=(600, 120))) * scale + offset
+    for model in (None, hnp_pyro.build(hnp_pyro.Pool(x[:300], label=y[:300]))):
+        assert HNPClassifier(model).fit(x[:30], y[:30]).score(x[300:], y[300:]) > 0.85
+
+
+def test_tasks_that_draw_different_borders_keep_them():
+    x, task = np.random.default_rng(0).normal(size=(800, 2)), np.arange(800) % 2
+    y = x[np.arange(800), task] > 0
+    assert HNPClassifier().fit(x[:400], y[:400], task[:400]).score(x[400:], y[400:], task=task[400:]) > 0.92
+
+
+def test_training_a_model_further_leaves_the_original_alone(pools):
+    model = hnp_pyro.build(pools["classification"], "paper")
+    assert hnp_pyro.train(pools["classification"], model, steps=1, progress=False).record.training
+    assert not model.record.training
+    with pytest.raises(hnp_pyro.InputError, match="trained for classification"):
+        hnp_pyro.train(pools["regression"], model)

@@ -131,7 +131,7 @@ def test_pools_serve_as_context_and_query():
         (f"train series.csv {SERIES} --out model", "already holds a model"),
         (f"train series.csv {SERIES} --out series.csv --overwrite", "is a file"),
         (f"train series.csv {SERIES} --option wavs=3 --out new", "no option 'wavs'"),
-        (f"train series.csv {SERIES} --option z=no --out new", "takes a JSON bool"),
+        (f"train series.csv {SERIES} --option z=no --out new", "takes true or false"),
         (f"train series.csv {SERIES} --variant best --out new", "no variant 'best'"),
         (f"train series.csv {SERIES} --task-weights pier=much --out new", "must be a number"),
         (f"train series.csv {SERIES} --task-weights peer=2 --out new", "task 'peer'"),

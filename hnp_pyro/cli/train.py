@@ -47,10 +47,10 @@ def run(args: argparse.Namespace) -> None:
 
     from hnp_pyro.storage import CHECKPOINT, check_destination
     from hnp_pyro.training import train
-    from hnp_pyro.variants import find_variant
+    from hnp_pyro.variants import check_options, find_variant
 
     # Reading can take long, so what can be refused without the data is refused first.
-    _check_options(find_variant(args.variant), args.variant, options)
+    check_options(find_variant(args.variant), options)
     check_destination(args.out, args.overwrite or (args.out / CHECKPOINT).exists())
     pool, is_first_process = read_data(args.data, args), os.environ.get("RANK", "0") == "0"
     if is_first_process:
@@ -76,24 +76,6 @@ def _assignments(items: Iterable[str], flag: str) -> dict[str, Any]:
         except ValueError:
             values[name] = text
     return values
-
-
-def _check_options(builder: Any, variant: str, options: dict[str, Any]) -> None:
-    from inspect import signature
-
-    parameters = dict(list(signature(builder).parameters.items())[1:])
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    for name, value in options.items():
-        if name not in parameters and not takes_any:
-            raise InputError(f"Variant {variant} has no option {name!r}; it has {', '.join(parameters) or 'none'}.")
-        if isinstance(value, int | float) and not 0 <= value < float("inf"):
-            raise InputError(f"Option {name} must be finite and not negative, not {value}.")
-        declared = parameters[name].annotation if name in parameters else None
-        allowed: tuple[Any, ...] = getattr(declared, "__args__", (declared,))
-        is_plain = all(each in (bool, int, float, str, type(None)) for each in allowed)
-        if is_plain and type(value) not in allowed and not (type(value) is int and float in allowed):
-            expected = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
-            raise InputError(f"Option {name} of variant {variant} takes a JSON {expected}, not {value!r}.")
 
 
 def _describe(pool: "Pool", kind_was_given: bool) -> str:

@@ -24,7 +24,7 @@ def as_matrix(values: Any, what: str) -> np.ndarray:
         matrix = to_numpy(values)
         if matrix.dtype.kind in "cmM":
             raise TypeError(f"it holds {matrix.dtype}")
-        matrix = matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)
+        matrix = matrix if matrix.dtype in (np.float32, np.float64, np.float16) else matrix.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be a table of real numbers: {error}.") from error
     if matrix.ndim == 1:

@@ -91,7 +91,7 @@ class RegressionScaler(nn.Module):
         return self
 
     def units(self, names: np.ndarray, tokens: Tensor, x: Tensor, y: Tensor, task: Tensor) -> TargetUnits:
-        """The units of the named tasks. An unseen task in other units gets them from its rows among x, y and task."""
+        """The units of the named tasks. A task in other units gets them from its rows among x, y and task."""
         offset, scale = self.y_offset[tokens], self.y_scale[tokens]
         mean, spread, count = _group_moments(y, task, len(names))
         is_far = (count > 0) & (((mean - offset).square() + spread.square()).sqrt() > FAR * scale)
@@ -99,11 +99,11 @@ class RegressionScaler(nn.Module):
         is_chance = (spread / (5 * NARROW * scale)) ** (count - 1) > 1e-6
         is_spread_out = _group_moments(self(x), task, len(names))[1].amax(1, keepdim=True) > 0.2
         is_narrow = (spread > 0) & (spread < NARROW * scale) & ~is_chance & is_spread_out
-        is_foreign = (tokens == UNKNOWN_TASK)[:, None] & (is_far | is_narrow | ~self.tasks_share_units)
+        is_foreign = is_far | (tokens == UNKNOWN_TASK)[:, None] & (is_narrow | ~self.tasks_share_units)
         if (hopeless := (is_foreign & (spread == 0)).any(1)).any():
             raise InputError(
-                f"Task {str(names[int(hopeless.int().argmax())])!r} is new to the model and its units cannot be taken "
-                "from the other tasks: give it at least two context rows with different targets."
+                f"Task {str(names[int(hopeless.int().argmax())])!r} is new to the model or in new units, which "
+                "cannot be taken from the other tasks: give it at least two context rows with different targets."
             )
         # A few rows understate the spread of a function.
         own_scale = spread * ((count + 2) / (count - 1).clamp_min(1)).sqrt()

@@ -61,8 +61,7 @@ class SphereScaler(nn.Module):
         """Without known tasks, as for an untrained prior, it only centres."""
         sample, inputs = _sample(pool), pool.x.shape[1]
         x = torch.tensor(sample.x, dtype=torch.float64)
-        size = torch.linalg.vector_norm(x, dim=0)
-        is_table = inputs < NARROW or bool(size.max() > 50 * size[size >= size.max() * 1e-9].median())
+        is_table = inputs < NARROW or "columns" in pool.source or not ("backbone" in pool.source or _is_embedding(x))
         width = inputs + 2 * WAVES * (inputs < NARROW)
         self = cls(inputs, len(tasks), is_table, min(RANK, width, len(x)) if tasks else 0)
         if is_table:
@@ -157,6 +156,14 @@ class SphereScaler(nn.Module):
             gains = (1 + (variances - variances[0]) / WHITENING_FLOOR).rsqrt()
             corrections.append(alignment @ (axes * gains) @ axes.T - identity)
         return torch.stack(corrections)
+
+
+def _is_embedding(x: Tensor) -> bool:
+    """Whether the columns are alike in spread and near the origin, so that angles between rows mean something."""
+    spread, mean = torch.std_mean(x, 0, correction=0)
+    if not spread.any():
+        return False
+    return bool(spread.max() < 10 * spread[spread > 0].median() and mean.norm() < 4 * spread.norm())
 
 
 def _sample_rows(pool: Pool) -> np.ndarray:

@@ -85,7 +85,7 @@ class PrototypePrior(nn.Module):
         centroid = torch.addcmul(totals.sum(1, keepdim=True), extra, totals)
         sharpness = (weighing.log_sharpness[:, None] + z[..., :SELF_RELIANCE]).clamp_max(6).exp()
         length = torch.linalg.vector_norm(centroid, dim=-1, keepdim=True).clamp_min(1e-6)
-        from_ridge = sharpness[..., RIDGE_SHARPNESS, None] * context.once(read_anchor).ridge[:, None]
+        from_ridge = sharpness[..., RIDGE_SHARPNESS, None] * context.once(read_anchor).ridge
         loc = torch.addcmul(from_ridge, sharpness[..., CENTROID_SHARPNESS, None] / length, centroid)
         scale = 0.5 * (weighing.log_spread[:, None] + z[..., SPREAD]).clamp(-5, 3).exp()
         return DiagonalNormal(loc, scale[..., None], event_dims=2)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from hnp_pyro.parts.attention import mlp, task_table
 
 INTERCEPT = 0.25
-MAX_LINEAR = 64
+MAX_LINEAR = 256
 LEARNED = 16
 # Adam moves every weight about as far, so these factors set how readily each kind of weight follows its gradient.
 SLOW, FAST = 0.2, 4.0

@@ -12,6 +12,7 @@ from torch.nn import functional
 from hnp_pyro.episode import Points
 
 RIDGE = 1.0
+ENOUGH_ROWS = 8  # for each class, before a task may leave the pooled ridge fit for its own
 # Candidate inverse temperatures for the centroids and for the ridge fit, with a weak prior over the pairs.
 SHARPNESS = torch.cartesian_prod(torch.tensor([0.7, 3.0, 7.0, 14.0, 28.0]), torch.tensor([1.0, 2.5, 5.0, 10.0, 20.0]))
 TYPICAL_LOG_SHARPNESS = torch.tensor([7.0, 5.0]).log()
@@ -48,7 +49,7 @@ def own_row_statistics(points: Points) -> Tensor:
 
 class Anchor(NamedTuple):
     trust: Tensor  # [B, M]: low where a task's labels disagree with the other tasks'
-    ridge: Tensor  # [B, O, F]
+    ridge: Tensor  # [B, M or 1, O, F]
     log_sharpness: Tensor  # [B, 2], for centroids and ridge, by leave-one-out
     cell_statistics: Tensor  # [B, M, O, CELL_STATISTICS]
     overall: Tensor  # [B, OVERALL_STATISTICS]
@@ -60,7 +61,7 @@ def read_anchor(context: Points) -> Anchor:
     trust, cell_statistics = _agreement(cells)
     x, y = context.x.flatten(1, 2), context.y.flatten(1, 2)
     weight = (trust[..., None] * context.mask).flatten(1)[..., None]
-    ridge, ridge_scores = _ridge(x, y, weight)
+    ridge, ridge_scores = _unless_better_alone(context, *_ridge(x, y, weight))
 
     # Cosine of each row to each class's centroid, with the row taken out of its own.
     totals = (trust[..., None, None] * cells.total).sum(1)
@@ -112,6 +113,20 @@ def _agreement(cells: Cells) -> tuple[Tensor, Tensor]:
     statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.size), saturating(witnesses)
     per_task = (value[..., None].expand_as(own) for value in (agreement, relative))
     return trust / trust.amax(-1, keepdim=True), torch.stack([*statistics, *per_task], -1)
+
+
+def _unless_better_alone(context: Points, pooled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Tasks may draw their classes' borders differently. With rows enough, leave-one-out errors show it."""
+    (batch, tasks, rows, classes), mask = context.y.shape, context.mask[..., None]
+    if tasks == 1 or rows < ENOUGH_ROWS * classes:
+        return pooled[:, None], scores
+    alone = _ridge(context.x.flatten(0, 1), context.y.flatten(0, 1), mask.flatten(0, 1).to(pooled))
+    own, own_scores = (part.unflatten(0, (batch, tasks)) for part in alone)
+    scores, count = scores.view_as(own_scores), mask.sum(2, keepdim=True)
+    wanted = context.y - context.y.mean(-1, keepdim=True)
+    errors = [((each - wanted) * mask).square().sum((2, 3), keepdim=True) + 1e-6 for each in (scores, own_scores)]
+    share = (count / 2 * (errors[0] / errors[1]).log() - 4).sigmoid() * (count >= ENOUGH_ROWS * classes)
+    return pooled[:, None].lerp(own, share), scores.lerp(own_scores, share).flatten(1, 2)
 
 
 def _ridge(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

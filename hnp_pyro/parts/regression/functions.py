@@ -8,20 +8,12 @@ from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp
 from hnp_pyro.parts.gaussians import ConditionedNormal, Readings
 from hnp_pyro.parts.regression.evidence import (
-    AMPLITUDE,
-    LENGTH,
     NOISE,
-    ROUGHNESS,
 )
-from hnp_pyro.parts.regression.settings import WIDTH
+from hnp_pyro.parts.regression.settings import WIDTH, scale_of
 from hnp_pyro.parts.regression.sharing import SharingTransformer
 
 NEIGHBOURS = 8  # a task borrows rows from at most this many others
-MIN_NOISE = 3e-4
-
-
-def _scale(settings: Tensor, which: int) -> Tensor:
-    return settings[..., which].clamp(-12, 6).double().exp() + MIN_NOISE
 
 
 class TaskNoise(nn.Module):
@@ -32,7 +24,7 @@ class TaskNoise(nn.Module):
         self.sharing = sharing
 
     def forward(self, z: Tensor, context: Points) -> Tensor:
-        return _scale(context.once(self.sharing.settings, z), NOISE).mT
+        return scale_of(context.once(self.sharing.settings, z), NOISE).mT
 
 
 class Recentre(nn.Module):
@@ -67,9 +59,12 @@ class SharedFunctionPrior(nn.Module):
     def _condition(self, z: Tensor, context: Points) -> ConditionedNormal:
         reading, sharing = context.once(self.sharing.reader), context.once(self.sharing)
         settings = context.once(self.sharing.settings, z)
-        shared = self._spectrum(settings, sharing.shared_tilt) * self._shared_fraction(sharing.share)
-        own = self._spectrum(settings, sharing.own_tilt) * (1 - self._shared_fraction(sharing.share)) + 1e-13
-        rows = reading.rows.times(1 / _scale(settings, NOISE)[..., None])
+        shared = self.sharing.reader.spectrum(settings, sharing.shared_tilt) * self._shared_fraction(sharing.share)
+        own = (
+            self.sharing.reader.spectrum(settings, sharing.own_tilt) * (1 - self._shared_fraction(sharing.share))
+            + 1e-13
+        )
+        rows = reading.rows.times(1 / scale_of(settings, NOISE)[..., None])
         if context.task.shape[1] > 1:
             # Given w[m], u is known up to a Gaussian error: u = kept * w[m] + e.
             kept = shared / (shared + own)
@@ -91,15 +86,11 @@ class SharedFunctionPrior(nn.Module):
             return tensor.take_along_dim(index, 2).unflatten(2, neighbours.shape[2:])
 
         their_share, gain = sharing.their_share.gather(-1, neighbours), sharing.gain.gather(-1, neighbours)
-        rows = reading.rows.times(1 / _scale(sharing.settings, NOISE)[..., None])
-        their_own = of_neighbours(self._spectrum(sharing.settings, sharing.own_tilt))
+        rows = reading.rows.times(1 / scale_of(sharing.settings, NOISE)[..., None])
+        their_own = of_neighbours(self.sharing.reader.spectrum(sharing.settings, sharing.own_tilt))
         rows = Readings(*map(of_neighbours, rows)).blurred(their_own * (1 - self._shared_fraction(their_share)))
         loading = gain * (their_share / sharing.share[..., None]).sqrt()
         return Readings((rows.design * loading[..., None, None]).flatten(3, 4), rows.values.flatten(3)).compressed()
-
-    def _spectrum(self, settings: Tensor, tilt: Tensor) -> Tensor:
-        shape = self.sharing.reader.features.spectrum(settings[..., LENGTH], settings[..., ROUGHNESS], 0.4 * tilt)
-        return shape * _scale(settings, AMPLITUDE)[..., None].square()
 
     def _shared_fraction(self, share: Tensor) -> Tensor:
         """[..., F]. The last feature is the intercept, which is never shared."""

@@ -8,15 +8,19 @@ from torch import Tensor, nn
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
 from hnp_pyro.parts.features import SpectralFeatures
-from hnp_pyro.parts.gaussians import DiagonalNormal, Readings
+from hnp_pyro.parts.gaussians import DiagonalNormal, Readings, half_log_det, whiten
 from hnp_pyro.parts.regression.evidence import (
+    AMPLITUDE,
+    LENGTH,
     PROBES,
+    ROUGHNESS,
     SETTINGS,
     TaskEvidence,
     probe_tasks,
 )
 
 WIDTH = 64
+MIN_NOISE = 3e-4
 TYPICAL = torch.tensor([-0.7, -3.5, -2.4, 0.0])  # the settings' mean over the probes
 
 
@@ -42,6 +46,23 @@ class ContextReader(nn.Module):
         values = points.y.movedim(-1, 1) - (design @ centre.double()[..., None])[..., 0]
         rows, count = Readings(design, values).compressed(), points.mask.sum(-1)[:, None].double()
         return Reading(centre.double(), rows, count.float(), probe_tasks(rows, count, self.features))
+
+    def spectrum(self, settings: Tensor, tilt: Tensor) -> Tensor:
+        """[..., F]: the prior variances of w."""
+        shape = self.features.spectrum(settings[..., LENGTH], settings[..., ROUGHNESS], 0.4 * tilt)
+        return shape * scale_of(settings, AMPLITUDE)[..., None].square()
+
+
+def scale_of(settings: Tensor, which: int) -> Tensor:
+    return settings[..., which].clamp(-12, 6).double().exp() + MIN_NOISE
+
+
+def log_evidence_of(reading: Reading, spectrum: Tensor, noise: Tensor) -> Tensor:
+    """[B, O, M]: the log marginal likelihood of each task's own rows, up to a constant."""
+    rows = reading.rows.times(1 / noise[..., None])
+    factor = rows.cholesky(spectrum)
+    misfit = whiten(factor, rows.values[..., None]).square().sum((-2, -1))
+    return -misfit / 2 - half_log_det(factor) - reading.size * noise.log()
 
 
 def fullness_of(count: Tensor) -> Tensor:

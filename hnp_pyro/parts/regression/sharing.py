@@ -10,13 +10,24 @@ from torch.nn import functional
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
 from hnp_pyro.parts.regression.evidence import (
+    NOISE,
     PROBES,
     RELATIONS,
     SETTINGS,
     TaskEvidence,
     probe_pairs,
 )
-from hnp_pyro.parts.regression.settings import TYPICAL, WIDTH, ContextReader, fullness_of, squash, summary
+from hnp_pyro.parts.regression.settings import (
+    TYPICAL,
+    WIDTH,
+    ContextReader,
+    Reading,
+    fullness_of,
+    log_evidence_of,
+    scale_of,
+    squash,
+    summary,
+)
 
 RELATION_PRIOR = torch.tensor([0.35, 0.2, 0.1, 0.1, 0.12, 0.04, 0.09]).log()
 MAX_OVERRULE = 8.0  # nats by which a transformer may overrule the evidence, so that enough rows always win
@@ -88,8 +99,25 @@ class SharingTransformer(nn.Module):
         settings = pooled + gate.tanh() * (pooled - TYPICAL.to(pooled)) + shift
         z_leverage = deviation / own_deviation * 2 * stretch.sigmoid()
         their_share = their_share.clamp(-20, 14).double().sigmoid()
-        return Sharing(
+        sharing = Sharing(
             settings, z_anchor, z_leverage, shared_tilt, own_tilt, share, their_share, gain, correlation, refined
+        )
+        return self._unless_refuted(sharing, reading) if self.uses_z else sharing
+
+    def _unless_refuted(self, sharing: Sharing, reading: Reading) -> Sharing:
+        """Fall back on the probes' settings where a task's own rows rule out the learned ones, as new noise can."""
+        with torch.no_grad():
+            shared, own = (self.reader.spectrum(sharing.settings, t) for t in (sharing.shared_tilt, sharing.own_tilt))
+            learned = log_evidence_of(
+                reading, own.lerp(shared, sharing.share[..., None]), scale_of(sharing.settings, NOISE)
+            )
+            plain = self.reader.spectrum(sharing.z_anchor, torch.zeros_like(sharing.own_tilt))
+            probed = log_evidence_of(reading, plain, scale_of(sharing.z_anchor, NOISE))
+            kept = (MAX_OVERRULE + learned - probed).sigmoid().nan_to_num(0).float()[..., None]
+        return sharing._replace(
+            settings=sharing.z_anchor.lerp(sharing.settings, kept),
+            shared_tilt=kept * sharing.shared_tilt,
+            own_tilt=kept * sharing.own_tilt,
         )
 
     def _attend(
