@@ -59,11 +59,9 @@ class SharedFunctionPrior(nn.Module):
     def _condition(self, z: Tensor, context: Points) -> ConditionedNormal:
         reading, sharing = context.once(self.sharing.reader), context.once(self.sharing)
         settings = context.once(self.sharing.settings, z)
-        shared = self.sharing.reader.spectrum(settings, sharing.shared_tilt) * self._shared_fraction(sharing.share)
-        own = (
-            self.sharing.reader.spectrum(settings, sharing.own_tilt) * (1 - self._shared_fraction(sharing.share))
-            + 1e-13
-        )
+        spectrum, fraction = self.sharing.reader.spectrum, self._shared_fraction(sharing.share)
+        shared = spectrum(settings, sharing.shared_tilt) * fraction
+        own = spectrum(settings, sharing.own_tilt) * (1 - fraction) + 1e-13
         rows = reading.rows.times(1 / scale_of(settings, NOISE)[..., None])
         if context.task.shape[1] > 1:
             # Given w[m], u is known up to a Gaussian error: u = kept * w[m] + e.
