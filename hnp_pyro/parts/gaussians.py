@@ -140,6 +140,11 @@ class Readings(NamedTuple):
         """The Cholesky factor of the values' covariance."""
         return unit_cholesky(self.gram(variance))
 
+    def log_evidence(self, variance: Tensor) -> Tensor:
+        """The values' log density when w ~ N(0, diag(variance)), up to a constant."""
+        factor = self.cholesky(variance)
+        return -whiten(factor, self.values[..., None]).square().sum((-2, -1)) / 2 - half_log_det(factor)
+
     def blurred(self, variance: Tensor) -> "Readings":
         """Readings of w + e, with unknown e ~ N(0, diag(variance)), restated as readings of w."""
         factor = self.cholesky(variance)

@@ -6,13 +6,14 @@ from torch.nn import functional
 
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp
-from hnp_pyro.parts.gaussians import ConditionedNormal, Readings
+from hnp_pyro.parts.gaussians import ConditionedNormal, Readings, half_log_det, whiten
 from hnp_pyro.parts.regression.evidence import (
     NOISE,
 )
 from hnp_pyro.parts.regression.settings import WIDTH, scale_of
 from hnp_pyro.parts.regression.sharing import SharingTransformer
 
+STRANGER_ODDS = 6.0  # nats against a task being unrelated when the transformer takes it for related
 NEIGHBOURS = 8  # a task borrows rows from at most this many others
 
 
@@ -85,12 +86,38 @@ class SharedFunctionPrior(nn.Module):
 
         their_share, gain = sharing.their_share.gather(-1, neighbours), sharing.gain.gather(-1, neighbours)
         rows = reading.rows.times(1 / scale_of(sharing.settings, NOISE)[..., None])
-        their_own = of_neighbours(self.sharing.reader.spectrum(sharing.settings, sharing.own_tilt))
-        rows = Readings(*map(of_neighbours, rows)).blurred(their_own * (1 - self._shared_fraction(their_share)))
+        spectrum, fraction = self.sharing.reader.spectrum, self._shared_fraction(sharing.share)
+        own = spectrum(sharing.settings, sharing.own_tilt)
+        others = Readings(*map(of_neighbours, rows)).blurred(
+            of_neighbours(own) * (1 - self._shared_fraction(their_share))
+        )
         loading = gain * (their_share / sharing.share[..., None]).sqrt()
-        return Readings((rows.design * loading[..., None, None]).flatten(3, 4), rows.values.flatten(3)).compressed()
+        others = Readings(others.design * loading[..., None, None], others.values)
+        with torch.no_grad():
+            shared = spectrum(sharing.settings, sharing.shared_tilt) * fraction
+            kept = _unless_a_stranger(rows.blurred(own * (1 - fraction)), others, shared)
+        others = others.times(kept[..., None])
+        return Readings(others.design.flatten(3, 4), others.values.flatten(3)).compressed()
 
     def _shared_fraction(self, share: Tensor) -> Tensor:
         """[..., F]. The last feature is the intercept, which is never shared."""
         width = self.sharing.reader.features.width
         return functional.pad(share[..., None].expand(*share.shape, width - 1), (0, 1))
+
+
+def _unless_a_stranger(own: Readings, others: Readings, spectrum: Tensor) -> Tensor:
+    """[B, O, M, neighbours], from 0 to 1: drops a task whose rows the rest contradict, or all if that task is m itself.
+
+    The probes compare two tasks at a time under generic settings. This check has every task and the learned settings.
+    """
+    each = Readings(*(torch.cat([mine.unsqueeze(3), theirs], 3) for mine, theirs in zip(own, others)))
+    tasks, rows = each.values.shape[-2:]
+    joint = Readings(each.design.flatten(3, 4), each.values.flatten(3))
+    whitener = whiten(joint.cholesky(spectrum), torch.eye(tasks * rows).to(spectrum))
+    pull = ((whitener @ joint.values[..., None]).mT @ whitener).unflatten(-1, (tasks, rows))[..., 0, :, :, None]
+    columns = whitener.unflatten(-1, (tasks, rows)).transpose(-3, -2)
+    precision = torch.linalg.cholesky_ex(columns.mT @ columns).L  # of each task's readings, given the rest
+    given_the_rest = half_log_det(precision) - whiten(precision, pull).square().sum((-2, -1)) / 2
+    odds = each.log_evidence(spectrum[..., None, :]) - given_the_rest - STRANGER_ODDS
+    is_stranger = functional.pad(odds.nan_to_num(0), (1, 0)).softmax(-1)[..., 1:]
+    return (1 - 2 * (is_stranger[..., :1] + is_stranger[..., 1:])).clamp_min(0)

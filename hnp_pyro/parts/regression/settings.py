@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
 from hnp_pyro.parts.features import SpectralFeatures
-from hnp_pyro.parts.gaussians import DiagonalNormal, Readings, half_log_det, whiten
+from hnp_pyro.parts.gaussians import DiagonalNormal, Readings
 from hnp_pyro.parts.regression.evidence import (
     AMPLITUDE,
     LENGTH,
@@ -59,10 +59,7 @@ def scale_of(settings: Tensor, which: int) -> Tensor:
 
 def log_evidence_of(reading: Reading, spectrum: Tensor, noise: Tensor) -> Tensor:
     """[B, O, M]: the log marginal likelihood of each task's own rows, up to a constant."""
-    rows = reading.rows.times(1 / noise[..., None])
-    factor = rows.cholesky(spectrum)
-    misfit = whiten(factor, rows.values[..., None]).square().sum((-2, -1))
-    return -misfit / 2 - half_log_det(factor) - reading.size * noise.log()
+    return reading.rows.times(1 / noise[..., None]).log_evidence(spectrum) - reading.size * noise.log()
 
 
 def fullness_of(count: Tensor) -> Tensor:
