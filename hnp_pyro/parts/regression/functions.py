@@ -88,9 +88,8 @@ class SharedFunctionPrior(nn.Module):
         rows = reading.rows.times(1 / scale_of(sharing.settings, NOISE)[..., None])
         spectrum, fraction = self.sharing.reader.spectrum, self._shared_fraction(sharing.share)
         own = spectrum(sharing.settings, sharing.own_tilt)
-        others = Readings(*map(of_neighbours, rows)).blurred(
-            of_neighbours(own) * (1 - self._shared_fraction(their_share))
-        )
+        their_own = of_neighbours(own) * (1 - self._shared_fraction(their_share))
+        others = Readings(*map(of_neighbours, rows)).blurred(their_own)
         loading = gain * (their_share / sharing.share[..., None]).sqrt()
         others = Readings(others.design * loading[..., None, None], others.values)
         with torch.no_grad():
