@@ -136,7 +136,7 @@ def main() -> None:
         pool, start = random_pool(4, 75, 50, 4096), time.perf_counter()
         steps = hnp_pyro.train(pool).record.training["steps_run"]
         print(f"{steps} steps in {time.perf_counter() - start:.0f} s")
-    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def main() -> None:
     args = parser.parse_args()
 
     steps = args.steps or {"default": 600, "paper": 1500}[args.variant]
-    model = hnp_pyro.train(gp_pool(4000), args.variant, steps=steps, shots=SHOTS)
+    # Here the tasks always share their function, so training need not prepare for one that does not.
+    model = hnp_pyro.train(gp_pool(4000), args.variant, steps=steps, shots=SHOTS, perturb=False)
     print("NLL per point: HNP {:.2f}, exact GP {:.2f}".format(*held_out_nll(model)))
     draw_figure(model, np.random.default_rng(2)).savefig(args.out, dpi=110)
     print(f"Wrote {args.out}")

@@ -27,7 +27,7 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
         over_w: nn.Module = classification.PrototypePrior(block(classification.WIDTH), tasks, uses_z=z)
         return HNP(
             spec,
-            Settings(1600, batch=4, learning_rate=3e-3, weight_decay=0.05, perturb=True),
+            Settings(1600, batch=4 if spec.width <= 2048 else 2, learning_rate=3e-3, weight_decay=0.05, perturb=True),
             features=WithIntercept(),
             z_prior=over_z,
             w_prior=over_w,

@@ -66,7 +66,8 @@ class SphereScaler(nn.Module):
         self = cls(inputs, len(tasks), is_table, min(RANK, width, len(x)) if tasks else 0)
         if is_table:
             self.mean, self.scale = column_moments(x)
-        with seeded(0, x.device):
+        del x
+        with seeded(0, self.mean.device):
             radii = torch.logspace(-0.3, 0.6 / inputs**0.5, self.frequencies.shape[1])
             self.frequencies = torch.randn_like(self.frequencies) * radii / math.sqrt(inputs)
             rows, label, token = self._lifted(sample, tasks)
