@@ -22,9 +22,11 @@ def setting(jittered, pools, kind, variant):
     return model, next(hnp_pyro.episodes(model, pools[kind], batch=1, shots=2, queries=3, perturb=False))
 
 
-def mean_loss(model, episode):
+def mean_loss(model, episode, objective=Trace_ELBO):
     pyro.set_rng_seed(0)
-    return Trace_ELBO(16, PLATES, vectorize_particles=True).loss(model.model, model.guide, episode)
+    return objective(num_particles=16, max_plate_nesting=PLATES, vectorize_particles=True).loss(
+        model.model, model.guide, episode
+    )
 
 
 def test_plain_svi_loops_train_two_models_side_by_side(setting):
@@ -40,14 +42,14 @@ def test_plain_svi_loops_train_two_models_side_by_side(setting):
 
 
 @pytest.mark.parametrize("objective", [TraceMeanField_ELBO, RenyiELBO])
-def test_other_objectives_lower_the_loss(setting, objective):
+def test_other_objectives_lower_their_own_loss(setting, objective):
     model, episode = setting
-    before = mean_loss(model, episode)
+    before = mean_loss(model, episode, objective)
     elbo = objective(num_particles=4, max_plate_nesting=PLATES, vectorize_particles=True)
     svi = SVI(model.model, model.guide, pyro.optim.Adam({"lr": 2e-3}), elbo)
     for _ in range(8):
         svi.step(episode)
-    assert mean_loss(model, episode) < before
+    assert mean_loss(model, episode, objective) < before
 
 
 @pytest.mark.parametrize("parallel", [False, True])
