@@ -78,7 +78,7 @@ def check_options(builder: Builder, options: Mapping[str, Any]) -> None:
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     for name, value in options.items():
         if isinstance(value, int | float) and builder in VARIANTS.values() and not 0 <= value < np.inf:
-            raise InputError(f"Option {name} must be finite and not negative, not {value}.")
+            raise InputError(f"Option {name} must be a finite number from 0 up, not {value}.")
         if name not in parameters and not takes_any:
             raise InputError(f"This variant has no option {name!r}; it has {', '.join(parameters) or 'none'}.")
         declared = parameters[name].annotation if name in parameters else None

@@ -139,7 +139,7 @@ def test_pools_serve_as_context_and_query():
         ("train plants.parquet --x f1 --y name --kind regression --out new", "not a finite number"),
         ("train plants.parquet --x f1 --y name --shots 30 --out new", "too few for 30 shots"),
         ("train one.npz --seed -1 --out new", "--seed"),
-        ("train one.npz --option waves=-1 --out new", "not negative"),
+        ("train one.npz --option waves=-1 --out new", "from 0 up"),
         ("predict model --context gaps.csv --x depth --y time --out new", "must have dates"),
         (f"train series.csv {SERIES} --shots {10**16} --out new", "Out of memory"),
         ("train one.npz --x f1 --out new", "takes no --x"),

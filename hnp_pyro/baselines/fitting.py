@@ -11,7 +11,6 @@ from hnp_pyro.baselines.base import Baseline, over_classes, require_classes
 from hnp_pyro.baselines.networks import Positive
 from hnp_pyro.contract import Settings, Spec
 from hnp_pyro.episode import Points
-from hnp_pyro.errors import InputError
 from hnp_pyro.prediction import seeded
 
 Weights = list[Tensor]  # each starts with the axes [B, M], or [B, 1] where the tasks share it
@@ -53,8 +52,6 @@ class FittedToEpisode(Baseline):
 
     def __init__(self, spec: Spec, *, pooled: bool = False, tie: float = 0.0) -> None:
         require_classes(spec)
-        if not 0 <= tie < torch.inf:
-            raise InputError(f"tie must be a number from 0 up, not {tie}.")
         super().__init__(spec, pooled, Settings(50, batch=2, learning_rate=3e-3, queries=5))
         self.scale, self.tie = Positive(1.5), tie
 
