@@ -41,8 +41,8 @@ class Conditioned:
             raise InputError(f"The context has {len(self.names):,} tasks; the limit is {MAX_TASKS}.")
         if self.classes > MAX_CLASSES:
             raise InputError(f"The context has {self.classes:,} classes; the limit is {MAX_CLASSES:,}.")
-        if not self.classes and y.shape[1] != model.spec.outputs:
-            raise InputError(f"y has {y.shape[1]} columns, but the model was trained on {model.spec.outputs}.")
+        if not self.classes:
+            model.check_targets(y.shape[1])
         self._views = {None: self._condition(self.names)}
 
     def probabilities(self, x: np.ndarray, task: np.ndarray) -> np.ndarray:
@@ -159,8 +159,7 @@ class Conditioned:
         return self.model.scaler(x.index_select(0, rows.clamp_min(0).flatten()).unflatten(0, rows.shape), units)[None]
 
     def _inputs(self, x: np.ndarray) -> Tensor:
-        if x.shape[1] != (width := self.model.scaler.inputs):
-            raise InputError(f"The rows have {x.shape[1]} features, but the model takes {width}.")
+        self.model.check_inputs(x.shape[1])
         return self._tensor(x)
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -96,6 +96,15 @@ class Model(nn.Module, ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def check_inputs(self, columns: int) -> None:
+        if columns != self.scaler.inputs:
+            raise InputError(f"The rows have {columns} features, but the model takes {self.scaler.inputs}.")
+
+    def check_targets(self, columns: int) -> None:
+        """For regression."""
+        if columns != self.spec.outputs:
+            raise InputError(f"y has {columns} columns, but the model was trained on {self.spec.outputs}.")
+
     def declare_parameters(self) -> None:
         """Show the weights to `SVI`.
 

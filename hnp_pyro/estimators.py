@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from hnp_pyro.conditioning import Conditioned
 from hnp_pyro.contract import Kind, Model, Predictor
-from hnp_pyro.data.arrays import as_names, as_vector, to_numpy
+from hnp_pyro.data.arrays import as_names, as_vector, check_several_classes, to_numpy
 from hnp_pyro.data.frames import FrameInputs
 from hnp_pyro.data.pool import ONLY_TASK, Pool, as_targets
 from hnp_pyro.data.tables import Columns, window_length
@@ -101,8 +101,7 @@ class HNPClassifier(ClassifierMixin, _Estimator):
             classes, codes = np.unique(as_vector(y, len(x), "y"), return_inverse=True)
         except TypeError as error:
             raise InputError("The labels mix text and numbers: make them all one or the other.") from error
-        if len(classes) == 1:
-            raise InputError(f"Every row has the label {str(classes[0])!r}: classification needs two classes or more.")
+        check_several_classes(classes)
         model = untrained_prior(Pool(x, label=codes, task=names)) if self.model is None else self.model
         self._keep(inputs, Conditioned(model, x, codes, names))
         self.classes_ = classes

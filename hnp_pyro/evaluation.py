@@ -115,10 +115,9 @@ def check_compatible(model: Model, pool: Pool) -> None:
         raise InputError(
             f"The features are from {theirs}, but the model's are from {ours}: embed the images with that."
         )
-    if pool.x.shape[1] != model.scaler.inputs:
-        raise InputError(f"The rows have {pool.x.shape[1]} features, but the model takes {model.scaler.inputs}.")
-    if pool.kind == "regression" and pool.y.shape[1] != model.spec.outputs:
-        raise InputError(f"y has {pool.y.shape[1]} columns, but the model was trained on {model.spec.outputs}.")
+    model.check_inputs(pool.x.shape[1])
+    if pool.kind == "regression":
+        model.check_targets(pool.y.shape[1])
 
 
 def held_out_rows(model: Model, pool: Pool, split: str | None = None) -> tuple[Pool, str]:

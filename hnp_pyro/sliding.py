@@ -36,8 +36,7 @@ class Sliding(Conditioned):
         self.x, self.y = self._inputs(x[order].astype(np.float64)), self._tensor(y[order])
         self.series = self.x.cpu().numpy(), y[order], task[order]
         self.time = self.series[0][:, 0]
-        if y.shape[1] != model.spec.outputs:
-            raise InputError(f"y has {y.shape[1]} columns, but the model was trained on {model.spec.outputs}.")
+        model.check_targets(y.shape[1])
         self._units_by_name: dict[str, TargetUnits] = {}
         units = self._units(self.names, task_tokens(model.spec.tasks, self.names).to(self.device))
         for name, offset, scale in zip(self.names, *units):

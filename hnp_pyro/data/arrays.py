@@ -67,3 +67,8 @@ def as_names(values: Any, rows: int, what: str) -> np.ndarray:
         is_whole = (isinstance(name, float | np.floating) and float(name).is_integer() for name in found)
         return np.array([str(int(name) if whole else name) for name, whole in zip(found, is_whole)], str)[codes]
     return vector.astype(str, copy=False)
+
+
+def check_several_classes(classes: np.ndarray) -> None:
+    if len(classes) == 1:
+        raise InputError(f"Every row has the label {str(classes[0])!r}: classification needs two classes or more.")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hnp_pyro.data.arrays import check_several_classes
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.errors import InputError
 
@@ -42,8 +43,7 @@ def split_pool(pool: Pool) -> Split:
 def _carve(pool: Pool, rng: np.random.Generator) -> tuple[np.ndarray, str]:
     if pool.kind == "classification":
         classes = np.unique(pool.y)
-        if len(classes) < 2:
-            raise InputError(f"Every row has the label {str(classes[0])!r}: classification needs two classes or more.")
+        check_several_classes(classes)
         if len(classes) >= 2 * MIN_HELD_OUT_CLASSES:
             chosen = rng.permutation(classes)[: max(MIN_HELD_OUT_CLASSES, len(classes) // 5)]
             return np.isin(pool.y, chosen), f"{len(chosen)} held-out classes"
