@@ -95,10 +95,11 @@ class Conditioned:
         for (predict, units), rows in self._chunks(task):
             index = self._tensor(rows)
             values = summary(predict, self._scaled(inputs, index, units), index, units).cpu().numpy()
-            if not np.isfinite(values[rows >= 0]).all():
+            values, rows = values[is_row := rows >= 0], rows[is_row]
+            if not np.isfinite(values).all():
                 raise InputError("The prediction is not finite: are these rows in the units that the model knows?")
-            result = np.empty((len(x), *values.shape[2:]), values.dtype) if result is None else result
-            result[rows[rows >= 0]] = values[rows >= 0]
+            result = np.empty((len(x), *values.shape[1:]), values.dtype) if result is None else result
+            result[rows] = values
         assert result is not None
         return result
 
@@ -107,7 +108,7 @@ class Conditioned:
         has_context = self.names[slot] == task
         groups: list[tuple[Any, np.ndarray, np.ndarray]] = [(None, np.flatnonzero(has_context), slot[has_context])]
         # Each task without context joins the others on its own, so that no query can affect another.
-        for name in np.unique(task[~has_context]):
+        for name in sorted(set(task[~has_context])):
             if name not in self._views:
                 self._views[name] = self._condition(np.append(self.names, name))
             members = np.flatnonzero(task == name)
@@ -130,7 +131,7 @@ class Conditioned:
         units = self._units(names, tokens)
         rows = self._tensor(_padded_rows(self.task, len(names)))
         if self.classes:
-            y = functional.one_hot(self.y[rows], self.classes)
+            y = self.y[rows].unsqueeze(-1) == torch.arange(self.classes, device=self.device)
         else:
             y = (self.y[rows] - units.offset[:, None]) / units.scale[:, None]
         mask = (rows >= 0)[None]
@@ -156,14 +157,14 @@ class Conditioned:
         return self.model.scaler.units(names, tokens, self.x, self.y, self._tensor(self.task))
 
     def _scaled(self, x: Tensor, rows: Tensor, units: Any) -> Tensor:
-        return self.model.scaler(x.index_select(0, rows.clamp_min(0).flatten()).unflatten(0, rows.shape), units)[None]
+        return self.model.scaler(functional.embedding(rows.clamp_min(0), x), units)[None]
 
     def _inputs(self, x: np.ndarray) -> Tensor:
         self.model.check_inputs(x.shape[1])
         return self._tensor(x)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.device)
+        return torch.from_numpy(array if array.flags.carray else array.copy()).to(self.device)
 
 
 def _unscaled(values: Tensor, units: Any) -> Tensor:

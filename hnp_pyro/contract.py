@@ -1,8 +1,11 @@
 """What training, evaluation, storage and the estimators know of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -64,6 +67,19 @@ class Record:
     training: dict[str, Any] = field(default_factory=dict)  # settings and learning curve
 
 
+_OPTIMISER_HOLDS_WEIGHTS = ContextVar("optimiser_holds_weights", default=False)
+
+
+@contextmanager
+def optimiser_holds_weights() -> Iterator[None]:
+    """An ELBO needs one parameter site to know that there is a gradient. Only `pyro.optim` needs them all."""
+    token = _OPTIMISER_HOLDS_WEIGHTS.set(True)
+    try:
+        yield
+    finally:
+        _OPTIMISER_HOLDS_WEIGHTS.reset(token)
+
+
 @effectful(type="param")
 def _param_site(parameter: nn.Parameter, constraint: constraints.Constraint) -> Tensor:
     handle = parameter.view_as(parameter)
@@ -111,6 +127,6 @@ class Model(nn.Module, ABC):
         `pyro.module` would put them in the global store, where a second model of the same name silently never trains.
         """
         if am_i_wrapped():
-            for name, parameter in self.named_parameters():
-                if parameter.requires_grad:
-                    _param_site(parameter, constraint=constraints.real, name=name)
+            trained = ((name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad)
+            for name, parameter in islice(trained, 1 if _OPTIMISER_HOLDS_WEIGHTS.get() else None):
+                _param_site(parameter, constraint=constraints.real, name=name)

@@ -22,6 +22,14 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
         raise InputError(f"Device {name!r} cannot be used ({str(error).splitlines()[0]}): try cpu.") from error
 
 
+def reuse_freed_memory() -> None:
+    """glibc gives freed memory back to the system above twice the largest block freed so far, up to 32 MiB.
+
+    Faulting it in again can take a quarter of a training step. This block is never touched, so it costs nothing.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 def join_processes(device: torch.device) -> tuple[int, int]:
     """This process's rank and the number of processes, joining `torchrun`'s group if there is one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():

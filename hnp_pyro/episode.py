@@ -36,9 +36,16 @@ class Points:
         """`function(*args, self)`, computed once for all the parts that ask with these very arguments."""
         key = (function, *map(id, args))
         if key not in self._results:
-            # Holding the arguments keeps their ids from being reused.
-            self._results[key] = function(*args, self), args
+            self.leave_result(function(*args, self), function, *args)
         return self._results[key][0]
+
+    def leave_result(self, result: T, function: Callable[..., T], *args: Any) -> None:
+        """For a part that has worked out `function(*args, self)` ahead of the call."""
+        # Holding the arguments keeps their ids from being reused.
+        self._results[function, *map(id, args)] = result, args
+
+    def take_result(self, function: Callable[..., T], *args: Any) -> T | None:
+        return self._results.pop((function, *map(id, args)), (None,))[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_results": {}}

@@ -101,5 +101,10 @@ class Predictive:
 
 def _output_ranks(context: Points) -> Tensor:
     """[B, O]"""
-    signature = context.x @ torch.linspace(0, 1000, context.x.shape[-1], device=context.x.device).sin().to(context.x)
-    return (context.y * signature[..., None]).sum((1, 2)).argsort().argsort()
+    signature = context.x @ _arbitrary_direction(context.x.shape[-1]).to(context.x)
+    return (context.y * signature).sum((1, 2)).argsort().argsort()
+
+
+@lru_cache(maxsize=16)
+def _arbitrary_direction(size: int) -> Tensor:
+    return torch.linspace(0, 1000, size, device="cpu").sin()[:, None]

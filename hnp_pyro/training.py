@@ -12,16 +12,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from pyro.infer import ELBO, SVI, Trace_ELBO
 from tqdm import tqdm
 
 from hnp_pyro.checkpoint import Progress
-from hnp_pyro.contract import Model, Settings
+from hnp_pyro.contract import Model, Settings, optimiser_holds_weights
 from hnp_pyro.data.batches import Batches
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.splits import split_pool
-from hnp_pyro.devices import choose_device, copy_from_first_process, from_every_process, join_processes
+from hnp_pyro.devices import (
+    choose_device,
+    copy_from_first_process,
+    from_every_process,
+    join_processes,
+    reuse_freed_memory,
+)
 from hnp_pyro.episode import Episode
 from hnp_pyro.errors import DivergedError, InputError
 from hnp_pyro.evaluation import check_compatible
@@ -63,6 +70,7 @@ def train(
     in that folder and saves the model there. An `elbo` of your own brings its own number of samples of z.
     """
     chosen_device, folder = choose_device(device), None if out is None else Path(out)
+    reuse_freed_memory()
     rank, processes = join_processes(chosen_device)
     overrides = {name: value for name, value in overrides.items() if value is not None}
     if seed < 0:
@@ -166,7 +174,9 @@ def _check_folder(folder: Path | None, resume: bool, overwrite: bool) -> bool:
 def _step(svi: SVI, batches: Batches, settings: Settings, step: int, rng: np.random.Generator) -> float:
     """Everything random in a step comes from `rng`, so a resumed run needs no saved random state."""
     kl_weight = settings.kl_weight(step) if callable(settings.kl_weight) else settings.kl_weight
-    with seeded(int(rng.integers(2**62)), batches.device), warnings.catch_warnings():
+    # Pyro's checks of each site wait for the device, and the first step has shown that the sites fit together.
+    checks = pyro.settings.context(**({"validate_infer": False, "validate_poutine": False} if step else {}))
+    with seeded(int(rng.integers(2**62)), batches.device), warnings.catch_warnings(), checks, optimiser_holds_weights():
         warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")  # the optimiser skips and counts those steps
         try:
             return svi.step(batches.draw(rng), settings.w_samples, max(kl_weight, MIN_KL_WEIGHT)) / settings.batch

@@ -106,6 +106,43 @@ def test_diagonal_normal_is_a_normal(scale_width):
     assert_close(ours.project(features), (features @ loc.mT, features.square() @ ours.variance.mT))
 
 
+@pytest.mark.parametrize("prior_shape", [(3, 1, 2, 4, 5, 256), (2, 4, 5, 1), (256,)])
+def test_a_large_sample_is_scored_from_its_noise_as_any_other_value(prior_shape):
+    shapes = (3, 1, 2, 4, 5, 256), (3, 1, 2, 4, 5, 256), (2, 4, 5, 256), prior_shape
+    inputs = [(torch.rand(shape, dtype=torch.float64) + 0.5).requires_grad_() for shape in shapes]
+    guide, prior = (DiagonalNormal(*pair, 2).expand((3, 6, 2, 4)) for pair in (inputs[:2], inputs[2:]))
+    w, weights = guide.rsample(), torch.rand(3, 6, 2, 4)
+    assert w.draw.can_score(w, prior)
+    for each in (guide, prior):
+        ours, plain = each.log_prob(w), Normal(each.loc, each.scale).log_prob(w).sum((-2, -1))
+        assert_close(ours, plain)
+        slopes = (
+            torch.autograd.grad((value * weights).sum(), inputs, retain_graph=True, materialize_grads=True)
+            for value in (ours, plain)
+        )
+        assert_close(*slopes)
+    w += 1
+    assert_close(prior.log_prob(w), Normal(prior.loc, prior.scale).log_prob(w).sum((-2, -1)))
+
+
+@pytest.mark.parametrize("samples", [(), (3, 1)])
+@pytest.mark.parametrize(
+    "options", [{}, {"inference": "no-tokens"}, {"inference": "mlp"}, {"merge": "concat"}], ids=str
+)
+def test_the_paper_guides_shared_pass_keeps_context_and_targets_apart(pools, kind, options, samples):
+    model = hnp_pyro.build(pools[kind], "paper", options=options)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    episode = next(hnp_pyro.episodes(model, pools[kind], batch=2))
+    context, target = model.embed(episode.context), model.embed(episode.target)
+    z = torch.randn(*samples, *context.task.shape, model.z_size)
+    for guide, prior, given in (model.z_guide, model.z_prior, ()), (model.w_guide, model.w_prior, (z,)):
+        together = guide(*given, context, target), prior(*given, context)
+        for ours, points in zip(together, (target, context)):
+            alone = prior(*given, replace(points))
+            assert_close((ours.loc, ours.scale), (alone.loc, alone.scale), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("rows", [3, 20])
 def test_conditioned_normal_is_the_textbook_posterior(rows):
     torch.manual_seed(0)

@@ -85,16 +85,16 @@ class SphereScaler(nn.Module):
 
     def units(self, names: np.ndarray, tokens: Tensor, x: Tensor, y: Tensor, task: Tensor) -> TaskFrames:
         """The frames of the named tasks. An unseen task's offset is estimated from its rows among x, y and task."""
-        centre, is_new = self.centre[tokens], tokens == UNKNOWN_TASK
+        centre, is_new = self.centre.index_select(0, tokens), tokens == UNKNOWN_TASK
         if len(names) > 1 and is_new.any():
             centre = centre + _task_offsets(self._lift(x) - centre[task], y, task, is_new)
-        return TaskFrames(centre, self.correction[tokens])
+        return TaskFrames(centre, self.correction.index_select(0, tokens))
 
     def forward(self, x: Tensor, frames: TaskFrames) -> Tensor:
         """[M, N, inputs] to [M, N, width]."""
-        rows = self._lift(x).sub_(frames.centre[:, None])
-        change = (rows @ self.basis) @ frames.correction
-        rows.view(-1, self.width).addmm_(change.flatten(0, 1), self.basis.T)
+        rows, basis = self._lift(x).sub_(frames.centre.unsqueeze(1)), self.basis
+        change = torch.bmm(rows @ basis, frames.correction)
+        rows.view(-1, self.width).addmm_(change.flatten(0, 1), basis.T)
         return unit_(rows)
 
     def scale_pool(self, pool: Pool, tasks: Sequence[str], hold_out: str | None) -> Tensor:

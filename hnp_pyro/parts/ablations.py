@@ -142,8 +142,8 @@ class MergedIntoRows(OutputTransformer):
         super().__init__(rows, width, outputs, block)
         self.merge, self.head = merge, GaussianHead(width)
 
-    def forward(self, z: Tensor, points: Points) -> DiagonalNormal:
-        rows, visible = (each.flatten(1, 2)[:, None] for each in points.once(self.rows))
-        tokens = self.block(self.tokens_for(points), self.merge(_normalised(rows), z[..., None, :]), visible.mT)
+    def infer(self, z: Tensor, points: Points, among: Tensor) -> DiagonalNormal:
+        rows, visible = (each.unsqueeze(-3) for each in self.all_rows(points, among))
+        tokens = self.block(self.tokens_for(points), self.merge(_normalised(rows), z[..., None, :]), visible)
         loc, scale = self.head(tokens)
         return DiagonalNormal(loc, scale, event_dims=2)

@@ -47,27 +47,25 @@ class TokenBlock(nn.Module):
 
     def forward(self, tokens: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
         """tokens [..., T, H] each attend to the rows [..., N, H] marked in `visible` [..., T, N], and to themselves."""
-        norm, width = self.attention_norm, tokens.shape[-1]
+        norm, value, heads, width = self.attention_norm, self.value, self.heads, tokens.shape[-1]
         # The norm's gain and bias are applied to the few tokens instead of the many rows.
-        own, rows = (functional.layer_norm(part, (width,), eps=norm.eps) for part in (tokens, rows))
-        query = self.query(torch.addcmul(norm.bias, own, norm.weight))
-        query = query.reshape(-1, self.heads, width // self.heads).transpose(0, 1)
-        probe = (query @ self._by_head(self.key)).transpose(0, 1) * (norm.weight * query.shape[-1] ** -0.5)
-        probe = probe.reshape(*tokens.shape[:-1], self.heads, width)
+        gain, bias = norm.weight, norm.bias
+        own, rows = torch.layer_norm(tokens, (width,)), torch.layer_norm(rows, (width,))
+        query = self.query(torch.addcmul(bias, own, gain)).view(-1, heads, width // heads).transpose(0, 1)
+        probe = torch.bmm(query, self.key.weight.view(heads, -1, width)).transpose(0, 1)
+        probe = (probe * (gain * (heads / width) ** 0.5)).reshape(*tokens.shape[:-1], heads, width)
 
-        scores = (probe.flatten(-3, -2) @ rows.mT).unflatten(-2, (-1, self.heads))
-        scores = scores.masked_fill(~visible[..., None, :], -torch.inf)
-        own_score = (probe * own[..., None, :]).sum(-1, keepdim=True).expand(*scores.shape[:-1], 1)
-        weights = torch.cat([scores, own_score], -1).softmax(-1)
-        pooled = (weights[..., :-1].flatten(-3, -2) @ rows).unflatten(-2, (-1, self.heads))
-        pooled = torch.addcmul(norm.bias, torch.addcmul(pooled, weights[..., -1:], own[..., None, :]), norm.weight)
+        scores = probe.flatten(-3, -2) @ rows.mT
+        scores = scores.view(*scores.shape[:-2], -1, heads, rows.shape[-2]).where(visible.unsqueeze(-2), -torch.inf)
+        own = own.unsqueeze(-2)
+        weights = torch.cat([scores, (probe @ own.mT).expand(*scores.shape[:-1], 1)], -1).softmax(-1)
+        of_rows, of_own = weights.split_with_sizes([rows.shape[-2], 1], -1)
+        pooled = (of_rows.flatten(-3, -2) @ rows).view(*weights.shape[:-1], width)
+        pooled = torch.addcmul(bias, pooled.addcmul(of_own, own), gain).view(-1, heads, width)
 
-        values = pooled.reshape(-1, self.heads, width).transpose(0, 1) @ self._by_head(self.value).mT
-        tokens = tokens + self.output(values.transpose(0, 1).reshape(*pooled.shape[:-2], width) + self.value.bias)
+        values = torch.bmm(pooled.transpose(0, 1), value.weight.view(heads, -1, width).mT).transpose(0, 1)
+        tokens = tokens + self.output(values.reshape(*weights.shape[:-2], width) + value.bias)
         return tokens + self.mlp(self.mlp_norm(tokens))
-
-    def _by_head(self, projection: nn.Linear) -> Tensor:
-        return projection.weight.view(self.heads, -1, projection.in_features)
 
 
 class NoBlock(nn.Module):

@@ -3,11 +3,10 @@
 import copy
 import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution, constraints
-from pyro.distributions.score_parts import ScoreParts
 from torch import Size, Tensor
 from torch.distributions import kl_divergence, register_kl
 
@@ -15,6 +14,7 @@ from hnp_pyro.predictive import linear
 
 Shape = Size | list[int] | tuple[int, ...]
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+MANY_VALUES = 2**17  # in a sample, from which its passes through memory cost more than a few extra operations
 
 
 class _Gaussian(TorchDistribution):
@@ -31,41 +31,44 @@ class _Gaussian(TorchDistribution):
         return expanded
 
 
-class _SquaredDistance(torch.autograd.Function):
-    """The sum of ((value - loc) / scale) ** 2 over the last `dims` dimensions.
+class _Draw:
+    """How a sample was made: loc + scale * noise. It travels with the sample, from the guide to the model.
 
-    Nz x Nw samples of w are the largest tensor in a step, and autograd would make ten more of that size, not three.
+    Nz x Nw samples of w are the largest tensor in a step. Scoring them from their noise spares autograd six more.
     """
 
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, loc: Tensor, scale: Tensor, dims: int) -> Tensor:
-        noise = (value - loc).div_(scale)
-        ctx.save_for_backward(noise, scale)
-        ctx.shapes, ctx.dims = (value.shape, loc.shape), dims
-        return _squared_length(noise, dims)
+    def __init__(self, source: "DiagonalNormal", noise: Tensor, sample: Tensor) -> None:
+        self.loc, self.scale, self.event_shape, self.noise = source.loc, source.scale, source.event_shape, noise
+        self.versions = self._versions(sample)
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (noise, scale), (value_shape, loc_shape) = ctx.saved_tensors, ctx.shapes
-        slope = (noise * (2 * gradient)[(..., *[None] * ctx.dims)]).div_(scale)
-        return (
-            slope.sum_to_size(value_shape),
-            -slope.sum_to_size(loc_shape),
-            -(slope * noise).sum_to_size(scale.shape),
-            None,
-        )
+    def can_score(self, sample: Tensor, under: "DiagonalNormal") -> bool:
+        is_alike = under.event_shape == self.event_shape and under.loc.dtype == sample.dtype
+        return is_alike and under.loc.dim() <= sample.dim() and self._versions(sample) == self.versions
+
+    def squared_distance(self, under: "DiagonalNormal") -> Tensor:
+        """The sum of ((sample - under.loc) / under.scale) ** 2, expanded in powers of the noise."""
+        first = -len(self.event_shape)
+        if under.loc is self.loc and under.scale is self.scale:
+            return torch.linalg.vector_norm(self.noise.flatten(first), dim=-1).square()
+        offset, ratio = torch.broadcast_tensors((self.loc - under.loc) / under.scale, self.scale / under.scale)
+        offset, ratio, noise = (part.flatten(first) for part in (offset, ratio, self.noise))
+        return _dot(noise.square(), ratio.square()) + 2 * _dot(noise, offset * ratio) + offset.square().sum(-1)
+
+    def _versions(self, sample: Tensor) -> list[int]:
+        """They change when a tensor is written to."""
+        return [tensor._version for tensor in (sample, self.loc, self.scale)]
 
 
-def _squared_length(tensor: Tensor, dims: int) -> Tensor:
-    return torch.linalg.vector_norm(tensor, dim=tuple(range(-dims, 0))).square()
+def _dot(noise: Tensor, weights: Tensor) -> Tensor:
+    """Along the last dimension of [..., B, M, E], taken task by task so that the noise is not copied."""
+    by_task = (part.movedim((-3, -2), (0, 1)) for part in (noise, weights[(None,) * (noise.dim() - weights.dim())]))
+    return torch.einsum("...e,...e->...", *by_task).movedim((0, 1), (-2, -1))
 
 
 class DiagonalNormal(_Gaussian):
     """Independent normals over the last `event_dims` dimensions. `scale` broadcasts against `loc`."""
 
     def __init__(self, loc: Tensor, scale: Tensor, event_dims: int) -> None:
-        self._drawn: tuple[Tensor, Tensor] | None = None  # the last sample and its noise
         self.loc, self.scale = torch.broadcast_tensors(loc, scale)[0], scale
         shape = Size(self.loc.shape)
         super().__init__(shape[:-event_dims], shape[-event_dims:], validate_args=False)
@@ -82,25 +85,31 @@ class DiagonalNormal(_Gaussian):
         return torch.addcmul(self.loc, self.scale, noise)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = self.loc.new_empty(self._extended_shape(sample_shape)).normal_()
-        self._drawn = (noise * self.scale).add_(self.loc), noise
-        return self._drawn[0]
+        shape = self._extended_shape(sample_shape)
+        batch_dims = len(shape) - len(self.event_shape)
+        if batch_dims < 3 or shape.numel() < max(MANY_VALUES, 2 * self.loc.numel()):
+            return self.from_noise(self.loc.new_empty(shape).normal_())
+        # Each task's samples lie together in memory, as the products with its rows need them.
+        order = [batch_dims - 2, batch_dims - 1, *range(batch_dims - 2), *range(batch_dims, len(shape))]
+        noise = torch.empty_permuted(shape, order, dtype=self.loc.dtype, device=self.loc.device)
+        noise.permute(order).normal_()
+        sample = (noise * self.scale).add_(self.loc)
+        if sample.requires_grad:
+            sample.draw = _Draw(self, noise, sample)  # type: ignore[attr-defined]
+        return sample
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_density(_SquaredDistance.apply(value, self.loc, self.scale, len(self.event_shape)))
-
-    def score_parts(self, value: Tensor) -> ScoreParts:
-        # At its own sample the density is a function of the noise, which spares a guide most of a backward pass.
-        if self._drawn is None or value is not self._drawn[0] or not self.has_rsample:
-            return super().score_parts(value)
-        log_prob = self._log_density(_squared_length(self._drawn[1], len(self.event_shape)))
-        return ScoreParts(log_prob, 0, log_prob)  # type: ignore[arg-type]
-
-    def _log_density(self, squared_distance: Tensor) -> Tensor:
-        first = -len(self.event_shape)
-        log_scale = self.scale.log().expand(*self.scale.shape[:first], *self.event_shape).flatten(first).sum(-1)
-        constant = log_scale + self.event_shape.numel() * LOG_SQRT_2PI
-        return -squared_distance / 2 - constant.expand(self.batch_shape)
+        event_dims = tuple(range(-len(self.event_shape), 0))
+        if (draw := getattr(value, "draw", None)) and draw.can_score(value, self):
+            squared_distance = draw.squared_distance(self)
+        else:
+            squared_distance = ((value - self.loc) / self.scale).square().sum(event_dims)
+        log_scale = self.scale.log().expand(*self.scale.shape[: event_dims[0]], *self.event_shape).sum(event_dims)
+        return (
+            (-self.event_shape.numel() * LOG_SQRT_2PI - log_scale)
+            .expand(self.batch_shape)
+            .sub(squared_distance, alpha=0.5)
+        )
 
     def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance of features . w, [..., B, M, N, O]."""

@@ -17,6 +17,8 @@ class OnTargets(nn.Module):
 
     def forward(self, *given: Tensor | Points) -> Distribution:
         *z, _context, target = given
+        if hasattr(self.network, "read_together"):
+            self.network.read_together(*given)  # type: ignore[operator]
         return self.network(*z, target)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ class GaussianHead(nn.Module):
         if self.from_condition is not None:  # a first layer over [token; condition], applied to each half once
             hidden = hidden + self.from_condition(condition)
         for_loc, for_scale = functional.gelu(hidden).chunk(2, -1)
-        return token + self.loc(for_loc), functional.softplus(self.scale(for_scale)) + MIN_SCALE
+        return token + self.loc(for_loc), functional.softplus(self.scale(for_scale)).add_(MIN_SCALE)
 
 
 class ClassRows(nn.Module):
@@ -80,7 +81,31 @@ class RegressionRows(nn.Module):
         return self.embed(4 * torch.cat([points.x, products], -1)), points.mask[..., None].expand_as(points.y)
 
 
-class TaskTransformer(nn.Module):
+class Inference(nn.Module):
+    """A network that is both prior and guide. `infer(*z, points, among)` reads the rows that `among` marks."""
+
+    infer: Callable[..., DiagonalNormal]
+
+    def forward(self, *given: Any) -> DiagonalNormal:
+        *z, points = given
+        return points.take_result(self, *z) or self.infer(*z, points, points.mask)
+
+    def read_together(self, *given: Any) -> None:
+        """Answer for a context and its targets in one pass, as wide weights cost little more for twice the tokens."""
+        *z, context, target = given
+        joined = target.once(Points.join, context)
+        is_context = torch.arange(joined.mask.shape[-1], device=joined.mask.device) < context.mask.shape[-1]
+        both = self.infer(*z, joined, torch.stack([joined.mask & is_context, joined.mask & ~is_context]))
+        # The pair lies to the left of [B, M], where a z with sample dimensions has a 1.
+        dims = len(both.event_shape)
+        halves = (
+            part.unbind() if part.dim() == dims + 3 else part.split(1, -dims - 3) for part in (both.loc, both.scale)
+        )
+        for points, loc, scale in zip((context, target), *halves):
+            points.leave_result(DiagonalNormal(loc, scale, dims), self, *z)
+
+
+class TaskTransformer(Inference):
     """Eq. 5 to 7: the distribution over z[m], from task m's rows and its token nu[m]."""
 
     def __init__(self, rows: nn.Module, width: int, tasks: int, block: Block = averaging_block) -> None:
@@ -88,14 +113,14 @@ class TaskTransformer(nn.Module):
         self.rows, self.block, self.head = rows, block(width), GaussianHead(width)
         self.nu = nn.Parameter(0.02 * torch.randn(tasks + 1, width))
 
-    def forward(self, points: Points) -> DiagonalNormal:
+    def infer(self, points: Points, among: Tensor) -> DiagonalNormal:
         rows, _ = points.once(self.rows)
-        token = self.block(self.nu[points.task][..., None, :], rows, points.mask[..., None, :])
-        loc, scale = self.head(token[..., 0, :])
+        token = self.block(self.nu[points.task[..., None]], rows, among[..., None, :])
+        loc, scale = self.head(token.squeeze(-2))
         return DiagonalNormal(loc, scale, event_dims=1)
 
 
-class OutputTransformer(nn.Module):
+class OutputTransformer(Inference):
     """Eq. 8 to 10: the distribution over w[m, o], from all tasks' rows of output o, its token omega[o], and z[m]."""
 
     def __init__(self, rows: nn.Module, width: int, outputs: int, block: Block = averaging_block) -> None:
@@ -103,12 +128,17 @@ class OutputTransformer(nn.Module):
         self.rows, self.block, self.head = rows, block(width), GaussianHead(width, conditions=width)
         self.omega = nn.Parameter(0.02 * torch.randn(outputs, width))
 
-    def forward(self, z: Tensor, points: Points) -> DiagonalNormal:
-        rows, visible = points.once(self.rows)
+    def infer(self, z: Tensor, points: Points, among: Tensor) -> DiagonalNormal:
+        rows, visible = self.all_rows(points, among)
         # z enters after the block, so one run of it serves every task and every sample of z.
-        tokens = self.block(self.tokens_for(points), rows.flatten(1, 2), visible.flatten(1, 2).mT)
-        loc, scale = self.head(tokens[:, None], z[..., None, :])
+        tokens = self.block(self.tokens_for(points), rows, visible)
+        loc, scale = self.head(tokens.unsqueeze(-3), z.unsqueeze(-2))
         return DiagonalNormal(loc, scale, event_dims=2)
+
+    def all_rows(self, points: Points, among: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of every task as one set [B, M x N, H], and which of them each output sees, [..., B, O, M x N]."""
+        rows, visible = points.once(self.rows)
+        return rows.flatten(1, 2), (visible & among.unsqueeze(-1)).flatten(-3, -2).mT
 
     def tokens_for(self, points: Points) -> Tensor:
         outputs = points.y.shape[-1]
