@@ -47,6 +47,7 @@ class Settings:
     shots: int | None = None  # context rows a class and task (regression: a task); None varies it
     queries: int = 15  # target rows, counted like the shots
     perturb: bool = False  # sometimes hide names, drop contexts and corrupt one task
+    muon: bool = False  # train the linear layers' weights with Muon instead of AdamW
 
     def __post_init__(self) -> None:
         least = {"steps": 0, "batch": 1, "z_samples": 1, "w_samples": 1, "ways": 2, "shots": 1, "queries": 1}

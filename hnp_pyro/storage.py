@@ -15,9 +15,10 @@ from hnp_pyro.contract import Model, Record, Spec
 from hnp_pyro.devices import choose_device
 from hnp_pyro.errors import InputError
 from hnp_pyro.files import atomic_write
+from hnp_pyro.migrations import upgraded
 from hnp_pyro.variants import SCALERS, Builder, assemble, find_variant, structure
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 CONFIG, CHECKPOINT = "config.json", "checkpoint.safetensors"
 
 
@@ -93,7 +94,7 @@ def load(path: str | Path, *, custom: Iterable[Builder] = (), device: str | torc
         record = Record(*(config[key] for key in ("variant", "options", "source", "training")))
         scaler = SCALERS[spec.kind](**config["scaler"])
         model = assemble(find_variant(record.variant, custom), spec, scaler, record)
-        set_weights(model, safetensors.torch.load(weights))
+        set_weights(model, upgraded(safetensors.torch.load(weights), version, model))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, RuntimeError, FileNotFoundError, safetensors.SafetensorError) as error:

@@ -35,6 +35,7 @@ from hnp_pyro.evaluation import check_compatible
 from hnp_pyro.labels.novelty import RECORD_KEY, find_thresholds
 from hnp_pyro.labels.support import has_prototypes
 from hnp_pyro.model import PLATES
+from hnp_pyro.muon import hidden_matrices
 from hnp_pyro.optim import FusedAdamW
 from hnp_pyro.prediction import seeded
 from hnp_pyro.storage import CHECKPOINT, check_can_be_rebuilt, check_destination, get_weights, save, set_weights
@@ -86,12 +87,13 @@ def train(
         model = build(split, variant, options=options, ways=overrides.get("ways"), seed=seed)
     if folder:
         check_can_be_rebuilt(model)
-    copy_from_first_process(model.to(chosen_device))
+    copy_from_first_process(model.to(chosen_device).train())
     settings = replace(model.settings, **overrides)
     batches = Batches.for_training(model, split, settings, task_weights)
     validation = _validation_episodes(model, split.val, settings)
 
-    optimiser = FusedAdamW(model.parameters(), settings.learning_rate, settings.weight_decay)
+    matrices = hidden_matrices(model) if settings.muon else []
+    optimiser = FusedAdamW(model.parameters(), settings.learning_rate, settings.weight_decay, matrices)
     elbo = elbo or Trace_ELBO(settings.z_samples, PLATES, vectorize_particles=True)
     svi = SVI(model.model, model.guide, optimiser, elbo)
     run = vars(settings) | {"seed": seed, "data": fingerprint, "processes": processes, "elbo": type(elbo)}

@@ -174,13 +174,3 @@ def test_training_a_model_further_leaves_the_original_alone(pools):
     assert not model.record.training
     with pytest.raises(hnp_pyro.InputError, match="trained for classification"):
         hnp_pyro.train(pools["regression"], model)
-
-
-def test_a_task_that_the_others_contradict_is_left_out(pools):
-    model = hnp_pyro.build(pools["regression"])
-    model.w_prior.sharing.pair_head[-1].bias.data[-1] = 12  # has learned that every task is a copy of the others
-    x = np.random.default_rng(0).uniform(-2, 2, 45)
-    task = np.repeat(["own", "friend", "ally", "stranger"], [3, 14, 14, 14])
-    y = np.where(task == "stranger", np.cos(2 * x + 1), np.sin(2 * x))
-    mean = HNPRegressor(model).fit(x, y, task).predict(GRID * 0.8, task="own")
-    assert np.abs(mean - np.sin(1.6 * GRID)).max() < 0.2

@@ -149,10 +149,11 @@ def test_conditioned_normal_is_the_textbook_posterior(rows):
     centre, spread, shift = torch.rand(3, 1, 1, 1, 6, dtype=torch.float64) + 0.2
     design, y = torch.randn(rows, 6, dtype=torch.float64), torch.randn(rows, dtype=torch.float64)
     readings = Readings(design[None, None, None], y - centre @ design.T).compressed()
-    ours = ConditionedNormal(centre, spread, readings).recentred(shift)
+    ours = ConditionedNormal(centre, spread, readings).recentred(shift).widened(torch.full((1, 1, 1, 1), 0.75))
 
     covariance = torch.linalg.inv(torch.diag(1 / spread.flatten()) + design.T @ design)
     mean = covariance @ (((centre + shift) / spread).flatten() + design.T @ y)
+    covariance *= 0.75**2
     draws = ours.sample((40_000,)).reshape(-1, 6)
     assert_close(draws.mean(0), mean, atol=0.02, rtol=0)
     assert_close(draws.T.cov(), covariance, atol=0.02, rtol=0)

@@ -46,7 +46,7 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
     batch = max(1, 1000 // (features.width * spec.outputs))
     return HNP(
         spec,
-        Settings(1600, batch=batch, learning_rate=5e-3, weight_decay=0.01, queries=4, perturb=True),
+        Settings(1200, batch=batch, learning_rate=5e-3, weight_decay=0.01, queries=6, perturb=True, muon=True),
         features=features,
         z_prior=over_z,
         w_prior=over_w,

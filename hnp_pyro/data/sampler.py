@@ -13,7 +13,7 @@ PADDING = -1
 TASKS_PER_EPISODE = 8
 MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 24  # where the settings leave them to vary
 # With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that one task is corrupted.
-UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.12
+UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.25
 
 
 @dataclass
@@ -106,6 +106,7 @@ class FunctionSampler:
     def __init__(self, pool: Pool, settings: Settings) -> None:
         self.settings, self.window, self.time = settings, pool.window, pool.x[:, 0].astype(np.float64)
         self.tasks, self.task = np.unique(pool.task, return_inverse=True)
+        self.first_input = self.time
         episode = np.zeros(len(pool), int) if pool.episode is None else np.unique(pool.episode, return_inverse=True)[1]
         if self.window is not None:
             self.by_time = np.argsort(self.time, kind="stable")
@@ -163,10 +164,13 @@ class FunctionSampler:
     ) -> None:
         """Take one task's context from another episode, and score only the other tasks.
 
-        It is rarer where the rows are too few to notice, since from those a model can only learn to doubt every task.
+        It is rarer where it cannot be noticed, since from that a model can only learn to doubt every task: where rows
+        are few, or the task's inputs lie apart from the others'.
         """
         sizes, slot, (others, origin) = (context != PADDING).sum(1), int(rng.integers(len(tasks))), self._cells(rng)
-        is_wanted = 3 <= sizes[slot] <= sizes.sum() - 5 or rng.random() < 0.25
+        own, rest = (self.first_input[rows[rows != PADDING]] for rows in (context[slot], np.delete(context, slot, 0)))
+        can_be_noticed = len(own) >= 3 and len(rest) >= 5 and (np.abs(rest - own.mean()) <= np.ptp(own) / 2).any()
+        is_wanted = can_be_noticed or rng.random() < 0.25
         for rows in others:
             if is_wanted and self.task[rows[0]] == tasks[slot] and 0 < sizes[slot] <= len(rows):
                 context[slot, : sizes[slot]] = rng.choice(rows, sizes[slot], replace=False)

@@ -23,6 +23,7 @@ from hnp_pyro.parts.prototypes import (
 )
 
 WIDTH = 32
+SHUFFLE_ODDS = 0.15  # that a given task's labels are mixed up
 CENTROID_SHARPNESS, RIDGE_SHARPNESS, SELF_RELIANCE, SPREAD = range(Z_SIZE := 4)  # z's entries, all logarithms
 
 
@@ -54,6 +55,8 @@ class Weighing(NamedTuple):
 class PrototypePrior(nn.Module):
     """p(w[m, o] | z[m], C[1:M]): a spherical Gaussian around a blend of class o's centroid and its ridge weights."""
 
+    shuffle_odds: Tensor
+
     def __init__(self, block: nn.Module, tasks: int, uses_z: bool) -> None:
         super().__init__()
         self.block, self.uses_z = block, uses_z
@@ -62,18 +65,19 @@ class PrototypePrior(nn.Module):
         self.embed_cell = nn.Linear(CELL_STATISTICS, WIDTH)
         self.cell_head = mlp(WIDTH, WIDTH, 2, starts_at_zero=True)
         self.class_head = mlp(WIDTH, WIDTH, 3, starts_at_zero=True)
+        self.register_buffer("shuffle_odds", torch.tensor(SHUFFLE_ODDS))
 
     def forward(self, z: Tensor, context: Points) -> DiagonalNormal:
         return context.once(self._condition, z)
 
     def weigh(self, context: Points) -> Weighing:
         """Class o's token attends to that class's cell in each task."""
-        anchor, cells = context.once(read_anchor), context.once(read_cells)
+        anchor, cells = context.once(read_anchor, self.shuffle_odds), context.once(read_cells)
         rows = (self.embed_cell(3 * anchor.cell_statistics) + self.source[context.task][:, :, None]).transpose(1, 2)
         refined = self.block(self.omega(anchor.overall)[:, None, None], rows, (cells.size > 0).mT[:, :, None])
         log_weight, self_reliance = self.cell_head(refined + self.block.reads_rows * rows).transpose(1, 2).unbind(-1)
         per_class = self.class_head(refined[:, :, 0])
-        cell_weight = anchor.trust[..., None] * (4 * (log_weight / 4).tanh()).exp()
+        cell_weight = anchor.trust * (4 * (log_weight / 4).tanh()).exp()
         log_spread = per_class[..., 2] + (1.1 - saturating(cells.size.sum(1))).log() / 2
         return Weighing(cell_weight, self_reliance - 2, anchor.log_sharpness[:, None] + per_class[..., :2], log_spread)
 
@@ -85,7 +89,7 @@ class PrototypePrior(nn.Module):
         centroid = torch.addcmul(totals.sum(1, keepdim=True), extra, totals)
         sharpness = (weighing.log_sharpness[:, None] + z[..., :SELF_RELIANCE]).clamp_max(6).exp()
         length = torch.linalg.vector_norm(centroid, dim=-1, keepdim=True).clamp_min(1e-6)
-        from_ridge = sharpness[..., RIDGE_SHARPNESS, None] * context.once(read_anchor).ridge
+        from_ridge = sharpness[..., RIDGE_SHARPNESS, None] * context.once(read_anchor, self.shuffle_odds).ridge
         loc = torch.addcmul(from_ridge, sharpness[..., CENTROID_SHARPNESS, None] / length, centroid)
         scale = 0.5 * (weighing.log_spread[:, None] + z[..., SPREAD]).clamp(-5, 3).exp()
         return DiagonalNormal(loc, scale[..., None], event_dims=2)

@@ -156,7 +156,10 @@ class Readings(NamedTuple):
 
     def blurred(self, variance: Tensor) -> "Readings":
         """Readings of w + e, with unknown e ~ N(0, diag(variance)), restated as readings of w."""
-        factor = self.cholesky(variance)
+        return self.whitened(self.cholesky(variance))
+
+    def whitened(self, factor: Tensor) -> "Readings":
+        """These values with noise whose Cholesky factor is `factor`, restated at unit noise."""
         return Readings(whiten(factor, self.design), whiten(factor, self.values[..., None])[..., 0])
 
     def compressed(self) -> "Readings":
@@ -169,9 +172,11 @@ class Readings(NamedTuple):
         return Readings(triangle[..., :-1], triangle[..., -1])
 
 
-def unit_cholesky(gram: Tensor) -> Tensor:
-    """chol(I + gram), without the error check that would wait for the device."""
-    return torch.linalg.cholesky_ex(gram + torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)).L
+def unit_cholesky(gram: Tensor, scale: Tensor | None = None) -> Tensor:
+    """chol(I + scale * gram), without the error check that would wait for the device."""
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    # LAPACK reads columns, and a symmetric matrix is its own transpose.
+    return torch.linalg.cholesky_ex((gram + identity if scale is None else identity.addcmul(gram, scale)).mT).L
 
 
 def whiten(factor: Tensor, columns: Tensor) -> Tensor:
@@ -206,6 +211,18 @@ class ConditionedNormal(_Gaussian):
         moved.centre, moved.readings = self.centre + shift, Readings(design, values - _apply(design, shift))
         moved.residual = whiten(self.factor, moved.readings.values[..., None])
         return moved
+
+    def widened(self, factor: Tensor) -> "ConditionedNormal":
+        """The same mean, with every deviation times `factor` [..., O, 1]."""
+        wide, factor = copy.copy(self), factor.to(self.spread.dtype)
+        wide.spread, wide.readings = self.spread * factor.square(), self.readings.times(1 / factor)
+        wide.residual = self.residual / factor[..., None]
+        return wide
+
+    @property
+    def misfit(self) -> Tensor:
+        """[..., O]: the readings' squared distance from what the prior expects, about one for each."""
+        return self.residual.square().sum((-2, -1))
 
     @cached_property
     def _explained(self) -> Tensor:
@@ -242,7 +259,7 @@ class ConditionedNormal(_Gaussian):
         offset = value - self.centre
         log_prior = -(offset.square() / self.spread + self.spread.log()).sum(-1) / 2 - offset.shape[-1] * LOG_SQRT_2PI
         log_likelihood = -(self.readings.values - _apply(self.readings.design, offset)).square().sum(-1) / 2
-        log_evidence = -self.residual.square().sum((-2, -1)) / 2 - half_log_det(self.factor)
+        log_evidence = -self.misfit / 2 - half_log_det(self.factor)
         return (log_prior + log_likelihood - log_evidence).sum(-1)
 
     def project(self, features: Tensor) -> tuple[Tensor, Tensor]:

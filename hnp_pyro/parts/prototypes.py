@@ -3,6 +3,7 @@
 Nothing here is trained, and nothing depends on the order or the number of the classes. Features have about unit length.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional
 from hnp_pyro.episode import Points
 
 RIDGE = 1.0
+VOTE_SHARPNESS = 4.0  # the logit by which a typical cell prefers its own class in the other tasks
 ENOUGH_ROWS = 8  # for each class, before a task may leave the pooled ridge fit for its own
 # Candidate inverse temperatures for the centroids and for the ridge fit, with a weak prior over the pairs.
 SHARPNESS = torch.cartesian_prod(torch.tensor([0.7, 3.0, 7.0, 14.0, 28.0]), torch.tensor([1.0, 2.5, 5.0, 10.0, 20.0]))
@@ -48,7 +50,7 @@ def own_row_statistics(points: Points) -> Tensor:
 
 
 class Anchor(NamedTuple):
-    trust: Tensor  # [B, M]: low where a task's labels disagree with the other tasks'
+    trust: Tensor  # [B, M, O]: low where a cell's label disagrees with the other tasks'
     ridge: Tensor  # [B, M or 1, O, F]
     log_sharpness: Tensor  # [B, 2], for centroids and ridge, by leave-one-out
     cell_statistics: Tensor  # [B, M, O, CELL_STATISTICS]
@@ -56,15 +58,16 @@ class Anchor(NamedTuple):
 
 
 @torch.no_grad()
-def read_anchor(context: Points) -> Anchor:
+def read_anchor(shuffle_odds: Tensor, context: Points) -> Anchor:
     cells = context.once(read_cells)
-    trust, cell_statistics = _agreement(cells)
+    task_trust, distrust, cell_statistics = _agreement(cells, shuffle_odds)
     x, y = context.x.flatten(1, 2), context.y.flatten(1, 2)
-    weight = (trust[..., None] * context.mask).flatten(1)[..., None]
+    weight = (task_trust * context.mask - (context.y * distrust[:, :, None]).sum(-1)).view(len(x), -1, 1)
+    trust = task_trust - distrust
     ridge, ridge_scores = _unless_better_alone(context, *_ridge(x, y, weight))
 
     # Cosine of each row to each class's centroid, with the row taken out of its own.
-    totals = (trust[..., None, None] * cells.total).sum(1)
+    totals = (trust[..., None] * cells.total).sum(1)
     products, removed = x @ totals.mT, y * weight
     own_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
     lengths = totals.square().sum(-1)[:, None] - removed * (2 * products - removed * own_square)
@@ -91,8 +94,11 @@ def read_anchor(context: Points) -> Anchor:
     return Anchor(trust, ridge, log_sharpness, cell_statistics, overall)
 
 
-def _agreement(cells: Cells) -> tuple[Tensor, Tensor]:
-    """How much nearer each cell is to its own class in the other tasks than to their other classes."""
+def _agreement(cells: Cells, shuffle_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """How much nearer each cell is to its own class in the other tasks than to their other classes.
+
+    The results are each task's trust [B, M, 1], how much less each of its cells gets [B, M, O], and their statistics.
+    """
     direction = functional.normalize(cells.total, dim=-1)
     elsewhere = direction.sum(1, keepdim=True) - direction
     present = (cells.size > 0).to(direction)
@@ -105,14 +111,31 @@ def _agreement(cells: Cells) -> tuple[Tensor, Tensor]:
     comparable = present * witnessed
     compared = comparable.sum(-1)
     agreement = ((own - usual) * comparable).sum(-1) / compared.clamp_min(1)
-    relative = (agreement / agreement.amax(-1, keepdim=True).clamp_min(1e-3)).clamp_min(-1).where(compared > 0, 1)
+    best = agreement.amax(-1, keepdim=True).clamp_min(1e-3)
+    relative = (agreement / best).clamp_min(-1).where(compared > 0, 1)
     # With few cells to compare, disagreement may be chance.
     doubt = 0.3 * (-compared).exp().sqrt()
     trust = (12 * (relative + doubt - 0.35)).sigmoid().clamp_min(0.01)
     tightness = torch.linalg.vector_norm(cells.total, dim=-1) / cells.size.clamp_min(1)
     statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.size), saturating(witnesses)
     per_task = (value[..., None].expand_as(own) for value in (agreement, relative))
-    return trust / trust.amax(-1, keepdim=True), torch.stack([*statistics, *per_task], -1)
+    # It takes two other tasks to outvote one.
+    distrust, is_explained = _shuffled(likeness / best[..., None, None], present * (witnesses > 1), shuffle_odds)
+    trust = (trust / trust.amax(-1, keepdim=True))[..., None]
+    trust = trust + is_explained * (1 - trust)
+    return trust, distrust.minimum(trust - 0.01).clamp_min(0), torch.stack([*statistics, *per_task], -1)
+
+
+def _shuffled(likeness: Tensor, is_judged: Tensor, prior_odds: Tensor) -> tuple[Tensor, Tensor]:
+    """The chances that each cell is mislabelled [B, M, O] and that some task is [B, 1, 1], if at most one is.
+
+    A shuffle leaves some labels right, and a task's mean agreement then hides the wrong ones.
+    """
+    log_fit = (VOTE_SHARPNESS * likeness).log_softmax(-1).diagonal(dim1=-2, dim2=-1)
+    log_odds = ((-math.log(likeness.shape[-1]) - log_fit) * is_judged).sum(-1, keepdim=True)
+    log_odds = log_odds + (prior_odds * (is_judged.sum(-1, keepdim=True) > 1)).log()
+    chance = functional.pad(log_odds, (0, 0, 1, 0)).softmax(1)[:, 1:]
+    return chance * (1 - log_fit.exp()), chance.sum(1, keepdim=True)
 
 
 def _unless_better_alone(context: Points, pooled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,7 @@ PAIR_BUDGET = 2**23  # matrix entries in memory at once
 class TaskEvidence(NamedTuple):
     log_evidence: Tensor  # [B, O, M, PROBES], relative to the best probe
     settings: Tensor  # [B, O, M, PROBES, SETTINGS]
+    best: Tensor | float = 0.0  # [B, O, M, 1]: that probe's own log evidence
 
     def moments(self, others: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
         """Posterior mean and deviation of the settings, [B, O, M, SETTINGS], given further log evidence."""
@@ -52,9 +53,11 @@ class PairEvidence(NamedTuple):
     shift: Tensor  # [B, O, M, M, 2]: which way the relation pulls the length scale and the noise, in [-1, 1]
 
 
-def _student_evidence(half_log_determinant: Tensor, misfit: Tensor, count: Tensor) -> Tensor:
-    """The log marginal likelihood with the amplitude integrated out, up to a constant."""
-    return -half_log_determinant - (AMPLITUDE_PRIOR_ROWS + count) / 2 * (AMPLITUDE_PRIOR_ROWS + misfit).log()
+def student_evidence(half_log_determinant: Tensor, misfit: Tensor, count: Tensor) -> Tensor:
+    """The log marginal likelihood with the amplitude integrated out, up to a constant for each row."""
+    half_prior, half_total = AMPLITUDE_PRIOR_ROWS / 2, (AMPLITUDE_PRIOR_ROWS + count) / 2
+    normaliser = half_total.lgamma() - math.lgamma(half_prior) + half_prior * math.log(AMPLITUDE_PRIOR_ROWS)
+    return normaliser - half_log_determinant - half_total * (AMPLITUDE_PRIOR_ROWS + misfit).log()
 
 
 @torch.no_grad()
@@ -66,16 +69,16 @@ def probe_tasks(rows: Readings, count: Tensor, features: SpectralFeatures) -> Ta
     log_dets, misfits = [], []
     for some in spectra.split(step):
         gram = Readings(rows.design[..., None, :, :], rows.values).gram(some)
-        factor = unit_cholesky(gram[..., None, :, :] * ratios[:, None, None] ** -2)
+        factor = unit_cholesky(gram[..., None, :, :], ratios[:, None, None] ** -2)
         log_dets.append(half_log_det(factor) + count[..., None, None] * ratios.log())
         misfits.append(whiten(factor, rows.values[..., None, None, :, None]).square().sum((-2, -1)) / ratios**2)
     log_det, misfit, count = torch.cat(log_dets, -2), torch.cat(misfits, -2), count[..., None, None]
 
-    log_evidence = _student_evidence(log_det, misfit, count).flatten(-2)
+    log_evidence = student_evidence(log_det, misfit, count).flatten(-2)
     amplitude = ((AMPLITUDE_PRIOR_ROWS + misfit) / (AMPLITUDE_PRIOR_ROWS + count)).log() / 2
     settings = torch.broadcast_tensors(shapes[:, :1], shapes[:, 1:], amplitude + ratios.log(), amplitude)
     best = log_evidence.amax(-1, keepdim=True)
-    return TaskEvidence((log_evidence - best).float(), torch.stack(settings, -1).flatten(-3, -2).float())
+    return TaskEvidence((log_evidence - best).float(), torch.stack(settings, -1).flatten(-3, -2).float(), best.float())
 
 
 @torch.no_grad()
@@ -113,7 +116,7 @@ def _probe_pairs(
     gram = both.gram(spectra)
     own, across = gram * same_task, (gram - offsets) * ~same_task
     covariance = own[..., None, :, :] + STRENGTHS.to(gram)[:, None, None] * across[..., None, :, :]
-    factor = unit_cholesky(covariance[..., None, :, :, :] * ratios[..., None, None] ** -2)
+    factor = unit_cholesky(covariance[..., None, :, :, :], ratios[..., None, None] ** -2)
 
     # Any sign and gain only rescale the two tasks' y, so one factorisation serves them all.
     values = torch.cat([rows.values[:, :, first], rows.values[:, :, second]], -1)
@@ -128,7 +131,7 @@ def _probe_pairs(
     total = first_count + second_count
     log_det = half_log_det(factor)[..., strength, None] + total * ratios[..., None].log()
     log_det = log_det + (second_count - first_count) * log_gains / 2
-    joint = _student_evidence(log_det, misfit, total) + LOG_GAIN_PRIOR.to(gram)  # [..., length, noise, relation, gain]
+    joint = student_evidence(log_det, misfit, total) + LOG_GAIN_PRIOR.to(gram)  # [..., length, noise, relation, gain]
 
     by_gain, by_setting = joint.logsumexp((-4, -3)), joint.logsumexp(-1)
     log_evidence = by_gain.logsumexp(-1)

@@ -1,20 +1,29 @@
 """The distribution over w, and the noise around it, given the settings and the trust."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hnp_pyro.episode import Points
-from hnp_pyro.parts.attention import mlp
-from hnp_pyro.parts.gaussians import ConditionedNormal, Readings, half_log_det, whiten
-from hnp_pyro.parts.regression.evidence import (
-    NOISE,
-)
-from hnp_pyro.parts.regression.settings import WIDTH, scale_of
+from hnp_pyro.parts.gaussians import ConditionedNormal, Readings
+from hnp_pyro.parts.regression.evidence import NOISE
+from hnp_pyro.parts.regression.revision import Revision
+from hnp_pyro.parts.regression.settings import scale_of
 from hnp_pyro.parts.regression.sharing import SharingTransformer
+from hnp_pyro.parts.regression.strangers import check_for_strangers
 
-STRANGER_ODDS = 6.0  # nats against a task being unrelated when the transformer takes it for related
 NEIGHBOURS = 8  # a task borrows rows from at most this many others
+STRANGER_ODDS = 0.15  # that a task is unrelated though the transformer takes it for related
+
+
+class Borrowed(NamedTuple):
+    """What the other tasks' rows say about task m's u, [B, O, M, ...]."""
+
+    readings: Readings
+    size: Tensor  # the number of rows behind them
+    alarm: Tensor
 
 
 class TaskNoise(nn.Module):
@@ -28,31 +37,15 @@ class TaskNoise(nn.Module):
         return scale_of(context.once(self.sharing.settings, z), NOISE).mT
 
 
-class Recentre(nn.Module):
-    """Moves w's prior mean after a first fit: a Gaussian cannot know that a tide's phase implies its overtones."""
-
-    def __init__(self, features: int, width: int = 2 * WIDTH) -> None:
-        super().__init__()
-        self.read_fit, self.read_token = nn.Linear(features, width), nn.Linear(WIDTH, width)
-        self.deeper, self.shift = nn.Linear(width, width), mlp(width, width, features, starts_at_zero=True)
-
-    def forward(self, plain: ConditionedNormal, token: Tensor) -> ConditionedNormal:
-        fit = (4 * (plain.mean - plain.centre)).asinh().float()
-        hidden = _waves(self.read_fit(fit) + 0.3 * self.read_token(token).tanh())
-        hidden = hidden + _waves(self.deeper(hidden))
-        return plain.recentred(0.15 * plain.spread.sqrt() * self.shift(hidden))
-
-
-def _waves(hidden: Tensor) -> Tensor:
-    return functional.layer_norm(hidden, hidden.shape[-1:]).sin()
-
-
 class SharedFunctionPrior(nn.Module):
     """p(w[m] | z[m], C[1:M]), exact for  w[m] = u + v[m]  and  w[j] = gain[m, j] u + v[j],  all Gaussian."""
 
+    stranger_odds: Tensor
+
     def __init__(self, sharing: SharingTransformer) -> None:
         super().__init__()
-        self.sharing, self.recentre = sharing, Recentre(sharing.reader.features.width)
+        self.sharing, self.recentre = sharing, Revision(sharing.reader.features.width)
+        self.register_buffer("stranger_odds", torch.tensor(STRANGER_ODDS))
 
     def forward(self, z: Tensor, context: Points) -> ConditionedNormal:
         return context.once(self._condition, z)
@@ -64,17 +57,19 @@ class SharedFunctionPrior(nn.Module):
         shared = spectrum(settings, sharing.shared_tilt) * fraction
         own = spectrum(settings, sharing.own_tilt) * (1 - fraction) + 1e-13
         rows = reading.rows.times(1 / scale_of(settings, NOISE)[..., None])
+        count, alarm = reading.size, reading.size.new_zeros(1, 1, 1, 2)
         if context.task.shape[1] > 1:
             # Given w[m], u is known up to a Gaussian error: u = kept * w[m] + e.
-            kept = shared / (shared + own)
-            others = context.once(self._readings_of_shared_part).blurred(kept * own)
+            kept, borrowed = shared / (shared + own), context.once(self._borrow)
+            others, count, alarm = borrowed.readings.blurred(kept * own), count + borrowed.size, borrowed.alarm
             rows = rows.join(Readings(others.design * kept[..., None, :], others.values)).compressed()
         rows = Readings(rows.design.transpose(-4, -3), rows.values.transpose(-3, -2))
         plain = ConditionedNormal(reading.centre.transpose(1, 2), (shared + own).transpose(-3, -2), rows)
-        return self.recentre(plain, sharing.token.transpose(1, 2)) if self.sharing.block.reads_rows else plain
+        if not self.sharing.block.reads_rows:
+            return plain
+        return self.recentre(plain, *(part.transpose(1, 2) for part in (sharing.token, count[..., None], alarm)))
 
-    def _readings_of_shared_part(self, context: Points) -> Readings:
-        """What the other tasks' rows say about task m's u, [B, O, M, rows, ...]."""
+    def _borrow(self, context: Points) -> Borrowed:
         reading, sharing = context.once(self.sharing.reader), context.once(self.sharing)
         task_count = context.task.shape[1]
         itself = torch.eye(task_count, device=context.x.device)
@@ -92,31 +87,17 @@ class SharedFunctionPrior(nn.Module):
         others = Readings(*map(of_neighbours, rows)).blurred(their_own)
         loading = gain * (their_share / sharing.share[..., None]).sqrt()
         others = Readings(others.design * loading[..., None, None], others.values)
+        sizes = of_neighbours(reading.size.expand(neighbours.shape[:3]))
         with torch.no_grad():
             shared = spectrum(sharing.settings, sharing.shared_tilt) * fraction
-            kept = _unless_a_stranger(rows.blurred(own * (1 - fraction)), others, shared)
-        others = others.times(kept[..., None])
-        return Readings(others.design.flatten(3, 4), others.values.flatten(3)).compressed()
+            rows = rows.blurred(own * (1 - fraction))
+            # The odds are for data unlike the training data. Given them in training, the networks learn to undo them.
+            odds = self.stranger_odds * (not self.training)
+            doubts = check_for_strangers(rows, others, shared, odds, sizes > 0)
+        (design, values), size = doubts.discount(others), (sizes * doubts.kept.square()).sum(-1).float()
+        return Borrowed(Readings(design.flatten(3, 4), values.flatten(3)).compressed(), size, doubts.alarm)
 
     def _shared_fraction(self, share: Tensor) -> Tensor:
         """[..., F]. The last feature is the intercept, which is never shared."""
         width = self.sharing.reader.features.width
         return functional.pad(share[..., None].expand(*share.shape, width - 1), (0, 1))
-
-
-def _unless_a_stranger(own: Readings, others: Readings, spectrum: Tensor) -> Tensor:
-    """[B, O, M, neighbours], from 0 to 1: drops a task whose rows the rest contradict, or all if that task is m itself.
-
-    The probes compare two tasks at a time under generic settings. This check has every task and the learned settings.
-    """
-    each = Readings(*(torch.cat([mine.unsqueeze(3), theirs], 3) for mine, theirs in zip(own, others)))
-    tasks, rows = each.values.shape[-2:]
-    joint = Readings(each.design.flatten(3, 4), each.values.flatten(3))
-    whitener = whiten(joint.cholesky(spectrum), torch.eye(tasks * rows).to(spectrum))
-    pull = ((whitener @ joint.values[..., None]).mT @ whitener).unflatten(-1, (tasks, rows))[..., 0, :, :, None]
-    columns = whitener.unflatten(-1, (tasks, rows)).transpose(-3, -2)
-    precision = torch.linalg.cholesky_ex(columns.mT @ columns).L  # of each task's readings, given the rest
-    given_the_rest = half_log_det(precision) - whiten(precision, pull).square().sum((-2, -1)) / 2
-    odds = each.log_evidence(spectrum[..., None, :]) - given_the_rest - STRANGER_ODDS
-    is_stranger = functional.pad(odds.nan_to_num(0), (1, 0)).softmax(-1)[..., 1:]
-    return (1 - 2 * (is_stranger[..., :1] + is_stranger[..., 1:])).clamp_min(0)

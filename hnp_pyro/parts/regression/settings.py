@@ -27,6 +27,7 @@ TYPICAL = torch.tensor([-0.7, -3.5, -2.4, 0.0])  # the settings' mean over the p
 class Reading(NamedTuple):
     centre: Tensor  # [B, O, M, F]: the prior mean of w
     rows: Readings  # of w - centre, at unit noise
+    each_row: Readings  # the same, before they are compressed
     size: Tensor  # [B, 1, M]: the number of rows
     evidence: TaskEvidence
 
@@ -45,7 +46,9 @@ class ContextReader(nn.Module):
         design = (points.x * points.mask[..., None])[:, None].double()
         values = points.y.movedim(-1, 1) - (design @ centre.double()[..., None])[..., 0]
         rows, count = Readings(design, values).compressed(), points.mask.sum(-1)[:, None].double()
-        return Reading(centre.double(), rows, count.float(), probe_tasks(rows, count, self.features))
+        return Reading(
+            centre.double(), rows, Readings(design, values), count.float(), probe_tasks(rows, count, self.features)
+        )
 
     def spectrum(self, settings: Tensor, tilt: Tensor) -> Tensor:
         """[..., F]: the prior variances of w."""

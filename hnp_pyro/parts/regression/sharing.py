@@ -9,14 +9,9 @@ from torch.nn import functional
 
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
-from hnp_pyro.parts.regression.evidence import (
-    NOISE,
-    PROBES,
-    RELATIONS,
-    SETTINGS,
-    TaskEvidence,
-    probe_pairs,
-)
+from hnp_pyro.parts.regression.consensus import Consensus, Verdict
+from hnp_pyro.parts.regression.evidence import NOISE, PROBES, RELATIONS, SETTINGS, TaskEvidence, probe_pairs
+from hnp_pyro.parts.regression.group import probe_group
 from hnp_pyro.parts.regression.settings import (
     TYPICAL,
     WIDTH,
@@ -63,6 +58,7 @@ class SharingTransformer(nn.Module):
         self.pair_head = mlp(WIDTH, WIDTH, len(RELATIONS) + 4, starts_at_zero=True)
         self.task_sizes = [SETTINGS] * 3 + [reader.features.groups] * 2 + [1]
         self.task_head = mlp(WIDTH, WIDTH, sum(self.task_sizes), starts_at_zero=True)
+        self.consensus = Consensus()
 
     def forward(self, context: Points) -> Sharing:
         reading = context.once(self.reader)
@@ -71,11 +67,15 @@ class SharingTransformer(nn.Module):
         task_count = context.task.shape[1]
         is_other = (reading.size > 0)[..., None, :] & ~torch.eye(task_count, dtype=torch.bool, device=relations.device)
         is_other = is_other.expand(pairs.log_gain.shape[:-1])
+        log_odds = pairs.log_evidence + RELATION_PRIOR.to(relations)
+        likely_gain = _likely_gains(log_odds.softmax(-1), pairs.log_gain, is_other & is_other.mT)
+        absolute = evidence.log_evidence + evidence.best
+        group = probe_group(reading.each_row, context.mask, likely_gain, absolute, self.reader.features)
         if not self.uses_z:
             evidence = TaskEvidence(0 * evidence.log_evidence, TYPICAL.to(relations).expand_as(evidence.settings))
 
-        log_odds = pairs.log_evidence + RELATION_PRIOR.to(relations)
-        refined, rows = self._attend(context, reading.size, evidence, pairs.shift, log_odds, is_other)
+        verdict = self.consensus(group, evidence, reading.size)
+        refined, rows = self._attend(context, reading.size, evidence, pairs.shift, log_odds, is_other, verdict)
         overrule, pooling, gain_gate, log_gain, share_shift = self.pair_head(refined[..., None, :] + rows).split(
             [len(relations), 1, 1, 1, 1], -1
         )
@@ -86,8 +86,7 @@ class SharingTransformer(nn.Module):
         strongest = correlation.abs().amax(-1).clamp_min(1e-4)
         share = (strongest.logit() + 2 * own_shift[..., 0]).clamp(-12, 14).double().sigmoid()
         their_share = (correlation.square() / strongest[..., None]).clamp_min(1e-8).logit() + 2 * share_shift[..., 0]
-        related = beliefs[..., 1:] / (beliefs[..., 1:].sum(-1, keepdim=True) + 1e-6)
-        log_gain = (related * pairs.log_gain[..., 1:]).sum(-1) * (1 + gain_gate[..., 0]) + 0.1 * log_gain[..., 0]
+        log_gain = _if_related(beliefs, pairs.log_gain) * (1 + gain_gate[..., 0]) + 0.1 * log_gain[..., 0]
         gain = (correlation * 20).tanh() * log_gain.clamp(-4, 4).exp()
 
         z_anchor, own_deviation = evidence.moments()
@@ -95,7 +94,9 @@ class SharingTransformer(nn.Module):
         alike = 4 * pooling - 3 + 5 * correlation.abs()[..., None]
         theirs = evidence.log_evidence.log_softmax(-1)[..., None, :, :] + math.log(PROBES)
         heard = (functional.softplus(alike + theirs) * is_other[..., None]).sum(-2)
-        pooled, deviation = evidence.moments(heard)
+        reliance = group.weight * self.consensus.reliance(refined)
+        by_pairs, by_group = evidence.moments(heard), evidence.moments(verdict.heard)
+        pooled, deviation = (first.lerp(second, reliance) for first, second in zip(by_pairs, by_group))
         settings = pooled + gate.tanh() * (pooled - TYPICAL.to(pooled)) + shift
         z_leverage = deviation / own_deviation * 2 * stretch.sigmoid()
         their_share = their_share.clamp(-20, 14).double().sigmoid()
@@ -121,7 +122,14 @@ class SharingTransformer(nn.Module):
         )
 
     def _attend(
-        self, context: Points, count: Tensor, evidence: TaskEvidence, pull: Tensor, log_odds: Tensor, is_other: Tensor
+        self,
+        context: Points,
+        count: Tensor,
+        evidence: TaskEvidence,
+        pull: Tensor,
+        log_odds: Tensor,
+        is_other: Tensor,
+        verdict: Verdict,
     ) -> tuple[Tensor, Tensor]:
         """Refined tokens [B, O, M, H], and the rows [B, O, M, M, H] that they attended to."""
         beliefs, relations = log_odds.softmax(-1), RELATIONS.to(count)
@@ -138,8 +146,8 @@ class SharingTransformer(nn.Module):
         fullness = fullness_of(count).expand(*correlation.shape[:3], -1)
         strongest = correlation.abs().amax(-1, keepdim=True)
         task = torch.cat([summary(evidence), summary(evidence, everyone), fullness, strongest], -1)
-        token = self.omega + self.as_self[context.task][:, None] + self.embed_task(task)
-        other = self.as_other[context.task][:, None] + self.embed_other(task)
+        token = self.omega + self.as_self[context.task][:, None] + self.embed_task(task) + verdict.as_self
+        other = self.as_other[context.task][:, None] + self.embed_other(task) + verdict.as_other
         own_beliefs = evidence.log_evidence.softmax(-1)
         alike = squash((PROBES * own_beliefs @ own_beliefs.mT + 1e-9).log())[..., None]
         odds = squash(log_odds - log_odds[..., :1])
@@ -153,3 +161,16 @@ class SharingTransformer(nn.Module):
         sharing = context.once(self)
         z = z.unflatten(-1, (-1, SETTINGS)).transpose(-3, -2)
         return sharing.settings + self.uses_z * sharing.z_leverage * (z - sharing.z_anchor)
+
+
+def _if_related(beliefs: Tensor, values: Tensor) -> Tensor:
+    """The mean of `values` over all relations but the first, which is none."""
+    return (beliefs[..., 1:] * values[..., 1:]).sum(-1) / (beliefs[..., 1:].sum(-1) + 1e-6)
+
+
+def _likely_gains(beliefs: Tensor, log_gain: Tensor, is_pair: Tensor) -> Tensor:
+    """[B, O, M]: one sign and gain for each task, to suit what its pairs suggest."""
+    links = beliefs @ RELATIONS.to(beliefs) * is_pair + torch.eye(is_pair.shape[-1]).to(beliefs)
+    best_linked = (30 * links.abs().sum(-1)).softmax(-1)[..., None, :]
+    sign = ((best_linked @ links @ links)[..., 0, :] >= 0) * 2 - 1
+    return sign * ((links.abs() * _if_related(beliefs, log_gain)).sum(-2) / links.abs().sum(-2)).exp()
