@@ -1,9 +1,7 @@
 """What training, evaluation, storage and the estimators know of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
@@ -13,6 +11,7 @@ from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from hnp_pyro import short_cuts
 from hnp_pyro.episode import Episode, Points
 from hnp_pyro.errors import InputError
 from hnp_pyro.prediction import Prediction
@@ -68,19 +67,6 @@ class Record:
     training: dict[str, Any] = field(default_factory=dict)  # settings and learning curve
 
 
-_OPTIMISER_HOLDS_WEIGHTS = ContextVar("optimiser_holds_weights", default=False)
-
-
-@contextmanager
-def optimiser_holds_weights() -> Iterator[None]:
-    """An ELBO needs one parameter site to know that there is a gradient. Only `pyro.optim` needs them all."""
-    token = _OPTIMISER_HOLDS_WEIGHTS.set(True)
-    try:
-        yield
-    finally:
-        _OPTIMISER_HOLDS_WEIGHTS.reset(token)
-
-
 @effectful(type="param")
 def _param_site(parameter: nn.Parameter, constraint: constraints.Constraint) -> Tensor:
     handle = parameter.view_as(parameter)
@@ -129,5 +115,6 @@ class Model(nn.Module, ABC):
         """
         if am_i_wrapped():
             trained = ((name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad)
-            for name, parameter in islice(trained, 1 if _OPTIMISER_HOLDS_WEIGHTS.get() else None):
+            # An ELBO needs one site to know that there is a gradient. Only `pyro.optim` needs them all.
+            for name, parameter in islice(trained, 1 if short_cuts.ALLOWED.get() else None):
                 _param_site(parameter, constraint=constraints.real, name=name)

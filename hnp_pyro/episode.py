@@ -24,6 +24,7 @@ class Points:
     y: Tensor  # [B, M, N, O], one-hot for classes
     mask: Tensor  # [B, M, N]
     task: Tensor  # [B, M]: 1 + the task's place in `Spec.tasks`, or UNKNOWN_TASK
+    in_training: bool = False  # the rows are a training episode's, and not a context to predict from
     _results: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod

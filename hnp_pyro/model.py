@@ -71,7 +71,7 @@ class HNP(Model):
     def condition(self, context: Points) -> Predictive:
         """Eq. 3 as a function of the query inputs. It is never given their y."""
         parts = self.features, self.z_prior, self.w_prior, self.likelihood
-        return Predictive(*parts, self.embed(context), *self.prediction_samples)
+        return Predictive(*parts, self.embed(replace(context, in_training=False)), *self.prediction_samples)
 
     def embed(self, points: Points) -> Points:
         """The points as the parts see them: x replaced by its features."""

@@ -17,8 +17,9 @@ import torch
 from pyro.infer import ELBO, SVI, Trace_ELBO
 from tqdm import tqdm
 
+from hnp_pyro import short_cuts
 from hnp_pyro.checkpoint import Progress
-from hnp_pyro.contract import Model, Settings, optimiser_holds_weights
+from hnp_pyro.contract import Model, Settings
 from hnp_pyro.data.batches import Batches
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.splits import split_pool
@@ -87,7 +88,7 @@ def train(
         model = build(split, variant, options=options, ways=overrides.get("ways"), seed=seed)
     if folder:
         check_can_be_rebuilt(model)
-    copy_from_first_process(model.to(chosen_device).train())
+    copy_from_first_process(model.to(chosen_device))
     settings = replace(model.settings, **overrides)
     batches = Batches.for_training(model, split, settings, task_weights)
     validation = _validation_episodes(model, split.val, settings)
@@ -178,7 +179,7 @@ def _step(svi: SVI, batches: Batches, settings: Settings, step: int, rng: np.ran
     kl_weight = settings.kl_weight(step) if callable(settings.kl_weight) else settings.kl_weight
     # Pyro's checks of each site wait for the device, and the first step has shown that the sites fit together.
     checks = pyro.settings.context(**({"validate_infer": False, "validate_poutine": False} if step else {}))
-    with seeded(int(rng.integers(2**62)), batches.device), warnings.catch_warnings(), checks, optimiser_holds_weights():
+    with seeded(int(rng.integers(2**62)), batches.device), warnings.catch_warnings(), checks, short_cuts.allowed():
         warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")  # the optimiser skips and counts those steps
         try:
             return svi.step(batches.draw(rng), settings.w_samples, max(kl_weight, MIN_KL_WEIGHT)) / settings.batch

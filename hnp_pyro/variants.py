@@ -101,7 +101,7 @@ def assemble(builder: Builder, spec: Spec, scaler: nn.Module, record: Record, se
         model = builder(spec, **record.options)
     model.scaler, model.record = scaler, record
     model.built_as = structure(model)
-    return model.eval()
+    return model
 
 
 def build(

@@ -12,9 +12,11 @@ from torch.distributions import Categorical, MultivariateNormal, Normal, kl_dive
 from torch.testing import assert_close
 
 import hnp_pyro
+from hnp_pyro import short_cuts
 from hnp_pyro.model import PLATES
 from hnp_pyro.parts.attention import TokenBlock
 from hnp_pyro.parts.gaussians import ConditionedNormal, DiagonalNormal, Readings
+from hnp_pyro.parts.paper import RegressionRows
 
 NZ, NW = 3, 4
 
@@ -111,7 +113,9 @@ def test_a_large_sample_is_scored_from_its_noise_as_any_other_value(prior_shape)
     shapes = (3, 1, 2, 4, 5, 256), (3, 1, 2, 4, 5, 256), (2, 4, 5, 256), prior_shape
     inputs = [(torch.rand(shape, dtype=torch.float64) + 0.5).requires_grad_() for shape in shapes]
     guide, prior = (DiagonalNormal(*pair, 2).expand((3, 6, 2, 4)) for pair in (inputs[:2], inputs[2:]))
-    w, weights = guide.rsample(), torch.rand(3, 6, 2, 4)
+    assert guide.rsample().is_contiguous()
+    with short_cuts.allowed():
+        w, weights = guide.rsample(), torch.rand(3, 6, 2, 4)
     assert w.draw.can_score(w, prior)
     for each in (guide, prior):
         ours, plain = each.log_prob(w), Normal(each.loc, each.scale).log_prob(w).sum((-2, -1))
@@ -125,10 +129,8 @@ def test_a_large_sample_is_scored_from_its_noise_as_any_other_value(prior_shape)
     assert_close(prior.log_prob(w), Normal(prior.loc, prior.scale).log_prob(w).sum((-2, -1)))
 
 
-@pytest.mark.parametrize("samples", [(), (3, 1)])
-@pytest.mark.parametrize(
-    "options", [{}, {"inference": "no-tokens"}, {"inference": "mlp"}, {"merge": "concat"}], ids=str
-)
+@pytest.mark.parametrize("samples", [(), (1,), (2,), (3, 1), (3, 2)])
+@pytest.mark.parametrize("options", [{}, {"inference": "no-tokens"}, {"merge": "concat"}], ids=str)
 def test_the_paper_guides_shared_pass_keeps_context_and_targets_apart(pools, kind, options, samples):
     model = hnp_pyro.build(pools[kind], "paper", options=options)
     for parameter in model.parameters():
@@ -141,6 +143,20 @@ def test_the_paper_guides_shared_pass_keeps_context_and_targets_apart(pools, kin
         for ours, points in zip(together, (target, context)):
             alone = prior(*given, replace(points))
             assert_close((ours.loc, ours.scale), (alone.loc, alone.scale), atol=1e-4, rtol=1e-4)
+
+
+def test_a_part_that_mixes_rows_never_shows_the_prior_the_targets(jittered, pools):
+    class Centred(RegressionRows):
+        def forward(self, points):
+            rows, visible = super().forward(points)
+            return rows - rows.mean(-2, keepdim=True), visible
+
+    model = jittered("regression", "paper")
+    model.z_prior.rows = Centred(model.feature_size, 1)
+    episode = next(hnp_pyro.episodes(model, pools["regression"]))
+    context, target = model.embed(episode.context), model.embed(episode.target)
+    model.z_guide(context, target)
+    assert_close(model.z_prior(context).loc, model.z_prior(replace(context)).loc)
 
 
 @pytest.mark.parametrize("rows", [3, 20])

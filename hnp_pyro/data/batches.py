@@ -65,7 +65,7 @@ class Batches:
             if draw.origin is not None:
                 x[..., 0] -= self._tensor(draw.origin)[..., None]
             x, y = self.scaler(x), self.y[index]
-        return Points(x.mul_(mask[..., None]), y.mul_(mask[..., None]), mask, tokens)
+        return Points(x.mul_(mask[..., None]), y.mul_(mask[..., None]), mask, tokens, in_training=True)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(array)).to(self.device, non_blocking=True)

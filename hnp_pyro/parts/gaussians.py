@@ -10,6 +10,7 @@ from pyro.distributions import Independent, Normal, TorchDistribution, constrain
 from torch import Size, Tensor
 from torch.distributions import kl_divergence, register_kl
 
+from hnp_pyro import short_cuts
 from hnp_pyro.predictive import linear
 
 Shape = Size | list[int] | tuple[int, ...]
@@ -87,7 +88,7 @@ class DiagonalNormal(_Gaussian):
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
         batch_dims = len(shape) - len(self.event_shape)
-        if batch_dims < 3 or shape.numel() < max(MANY_VALUES, 2 * self.loc.numel()):
+        if not short_cuts.ALLOWED.get() or batch_dims < 3 or shape.numel() < max(MANY_VALUES, 2 * self.loc.numel()):
             return self.from_noise(self.loc.new_empty(shape).normal_())
         # Each task's samples lie together in memory, as the products with its rows need them.
         order = [batch_dims - 2, batch_dims - 1, *range(batch_dims - 2), *range(batch_dims, len(shape))]

@@ -84,6 +84,8 @@ class RegressionRows(nn.Module):
 class Inference(nn.Module):
     """A network that is both prior and guide. `infer(*z, points, among)` reads the rows that `among` marks."""
 
+    rows: nn.Module
+    block: nn.Module
     infer: Callable[..., DiagonalNormal]
 
     def forward(self, *given: Any) -> DiagonalNormal:
@@ -93,6 +95,10 @@ class Inference(nn.Module):
     def read_together(self, *given: Any) -> None:
         """Answer for a context and its targets in one pass, as wide weights cost little more for twice the tokens."""
         *z, context, target = given
+        # Another block or other rows might mix the two sets, and other samples of z leave no dimension for the pair.
+        keeps_apart = type(self.block) is TokenBlock and type(self.rows) in (ClassRows, RegressionRows)
+        if not keeps_apart or any(each.dim() == 4 or each.shape[-4:-3].numel() > 1 for each in z):
+            return
         joined = target.once(Points.join, context)
         is_context = torch.arange(joined.mask.shape[-1], device=joined.mask.device) < context.mask.shape[-1]
         both = self.infer(*z, joined, torch.stack([joined.mask & is_context, joined.mask & ~is_context]))

@@ -120,22 +120,23 @@ def _agreement(cells: Cells, shuffle_odds: Tensor) -> tuple[Tensor, Tensor, Tens
     statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.size), saturating(witnesses)
     per_task = (value[..., None].expand_as(own) for value in (agreement, relative))
     # It takes two other tasks to outvote one.
-    distrust, is_explained = _shuffled(likeness / best[..., None, None], present * (witnesses > 1), shuffle_odds)
+    distrust, is_cleared = _shuffled(likeness / best[..., None, None], present * (witnesses > 1), shuffle_odds)
     trust = (trust / trust.amax(-1, keepdim=True))[..., None]
-    trust = trust + is_explained * (1 - trust)
+    trust = trust + is_cleared * (1 - trust)
     return trust, distrust.minimum(trust - 0.01).clamp_min(0), torch.stack([*statistics, *per_task], -1)
 
 
 def _shuffled(likeness: Tensor, is_judged: Tensor, prior_odds: Tensor) -> tuple[Tensor, Tensor]:
-    """The chances that each cell is mislabelled [B, M, O] and that some task is [B, 1, 1], if at most one is.
+    """The chance that each cell is mislabelled [B, M, O], and that this explains its task's disagreement [B, M, 1].
 
-    A shuffle leaves some labels right, and a task's mean agreement then hides the wrong ones.
+    A shuffle leaves some labels right, and a task's mean agreement then hides the wrong ones. One task takes the blame.
+    That clears those that look right, but not a second one that is shuffled too.
     """
     log_fit = (VOTE_SHARPNESS * likeness).log_softmax(-1).diagonal(dim1=-2, dim2=-1)
     log_odds = ((-math.log(likeness.shape[-1]) - log_fit) * is_judged).sum(-1, keepdim=True)
     log_odds = log_odds + (prior_odds * (is_judged.sum(-1, keepdim=True) > 1)).log()
     chance = functional.pad(log_odds, (0, 0, 1, 0)).softmax(1)[:, 1:]
-    return chance * (1 - log_fit.exp()), chance.sum(1, keepdim=True)
+    return chance * (1 - log_fit.exp()), chance.maximum(chance.sum(1, keepdim=True) * (-log_odds).sigmoid())
 
 
 def _unless_better_alone(context: Points, pooled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

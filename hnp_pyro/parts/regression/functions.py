@@ -92,7 +92,7 @@ class SharedFunctionPrior(nn.Module):
             shared = spectrum(sharing.settings, sharing.shared_tilt) * fraction
             rows = rows.blurred(own * (1 - fraction))
             # The odds are for data unlike the training data. Given them in training, the networks learn to undo them.
-            odds = self.stranger_odds * (not self.training)
+            odds = self.stranger_odds * (not context.in_training)
             doubts = check_for_strangers(rows, others, shared, odds, sizes > 0)
         (design, values), size = doubts.discount(others), (sizes * doubts.kept.square()).sum(-1).float()
         return Borrowed(Readings(design.flatten(3, 4), values.flatten(3)).compressed(), size, doubts.alarm)
