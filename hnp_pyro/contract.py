@@ -45,7 +45,7 @@ class Settings:
     ways: int | None = None  # None varies it from step to step
     shots: int | None = None  # context rows a class and task (regression: a task); None varies it
     queries: int = 15  # target rows, counted like the shots
-    perturb: bool = False  # sometimes hide names, drop contexts and corrupt one task
+    perturb: bool = False  # sometimes hide names, drop contexts, corrupt one task, and cut gaps into a series
     muon: bool = False  # train the linear layers' weights with Muon instead of AdamW
 
     def __post_init__(self) -> None:

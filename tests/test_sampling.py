@@ -118,6 +118,18 @@ def test_tasks_that_never_meet_are_drawn_evenly_too(kind):
     assert 0.4 < draw.task.mean() < 0.6
 
 
+def test_a_series_is_also_trained_on_full_windows_with_gaps():
+    time = np.tile(np.arange(2000.0), 3)
+    pool = Pool(time, y=np.sin(time), task=np.repeat(["a", "b", "c"], 2000), window=48)
+    sampler, rng = make_sampler(pool, Settings(perturb=True)), np.random.default_rng(0)
+    contexts = [context for _ in range(200) for context in sampler.draw(3, rng).context if context.shape[1] == 48]
+    sizes = np.array([(context != PADDING).sum(1) for context in contexts])
+    assert 40 < len(contexts) < 80 and sizes.max() > 40
+    assert ((sizes.min(1) == 0) & (np.median(sizes, 1) > 40)).any()  # one task misses the whole window
+    widest_gaps = [np.diff(np.unique(time[context[context != PADDING]])).max() for context in contexts]
+    assert any(10 < gap < 48 for gap in widest_gaps)  # all miss a stretch
+
+
 def test_a_small_class_gives_fewer_queries_or_is_named():
     pool = make_pool("classes", np.zeros(23), ["common"] * 20 + ["rare"] * 3)
     draw = make_sampler(pool, Settings(shots=2)).draw(1, np.random.default_rng(0))

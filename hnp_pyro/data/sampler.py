@@ -14,6 +14,10 @@ TASKS_PER_EPISODE = 8
 MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 24  # where the settings leave them to vary
 # With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that one task is corrupted.
 UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.25
+# A series is predicted from nearly all of a window, so with `perturb` this share of its batches has full windows.
+FULL_WINDOWS, MOST_WINDOW_ROWS = 0.3, 192
+FULL_BATCH_ROWS = 48  # with more context rows than this, such a batch has fewer episodes
+LONGEST_COMMON_GAP = 0.7  # of a window
 
 
 @dataclass
@@ -125,7 +129,7 @@ class FunctionSampler:
         if not any(sum(map(len, cells)) > 1 for cells in found):
             raise InputError("An episode needs two rows or more: check the episode column, or lengthen the window.")
         self.task_count = max(map(len, found))
-        self.most_shots = int(np.clip(0.8 * np.median([len(rows) for cells in found for rows in cells]), 1, None))
+        self.usual_rows = int(np.median([len(rows) for cells in found for rows in cells]))
 
     def _cells(self, rng: np.random.Generator) -> tuple[list[np.ndarray], float]:
         """One episode's rows, a list for each of its tasks, and its origin in time."""
@@ -141,23 +145,46 @@ class FunctionSampler:
         return [cells[index] for index in np.sort(rng.permutation(len(cells))[:TASKS_PER_EPISODE])], origin
 
     def draw(self, batch: int, rng: np.random.Generator) -> Draw:
-        settings, most = self.settings, min(self.most_shots, MOST_REGRESSION_SHOTS)
-        shots = settings.shots or _log_uniform(rng, min(3, most), most)
+        settings, queries = self.settings, self.settings.queries
+        is_series = self.window is not None and settings.perturb and not settings.shots
+        if is_full := is_series and rng.random() < FULL_WINDOWS:
+            shots, queries = min(self.usual_rows, MOST_WINDOW_ROWS // self.task_count), 2 * queries
+            batch = max(1, min(batch, batch * FULL_BATCH_ROWS // (shots * self.task_count)))
+        else:
+            most = int(np.clip(0.8 * self.usual_rows, 1, MOST_REGRESSION_SHOTS // (2 if is_series else 1)))
+            shots = settings.shots or _log_uniform(rng, min(3, most), most)
         episodes = [self._cells(rng) for _ in range(batch)]
         task_count = max(len(cells) for cells, _ in episodes)
-        context, target = (np.full((batch, task_count, size), PADDING) for size in (shots, settings.queries))
+        context, target = (np.full((batch, task_count, size), PADDING) for size in (shots, queries))
         tasks, origins = np.zeros((batch, task_count), int), np.zeros((batch, task_count))
         for episode, (cells, origin) in enumerate(episodes):
             is_even = settings.shots or rng.random() < 0.2
-            origins[episode] = origin
+            origins[episode], tasks[episode, : len(cells)] = origin, [self.task[rows[0]] for rows in cells]
+            if is_full:
+                self._deal_around_a_gap(cells, origin, context[episode], target[episode], rng)
+                continue
             for slot, rows in enumerate(cells):
                 kept = min(shots if is_even else int(rng.integers(shots + 1)), len(rows) - 1)
-                tasks[episode, slot] = self.task[rows[0]]
                 _deal(rows, context[episode, slot], target[episode, slot], kept, rng)
             if settings.perturb and rng.random() < UNRELATED_FUNCTION:
                 self._perturb(context[episode], target[episode], tasks[episode], origins[episode], rng)
         is_named = rng.random(batch) >= UNNAMED * settings.perturb
         return Draw(context, target, tasks, is_named, origin=None if self.window is None else origins)
+
+    def _deal_around_a_gap(
+        self, cells: list[np.ndarray], origin: float, context: np.ndarray, target: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """The targets are a stretch that one task or every task misses, and a few single rows."""
+        assert self.window is not None
+        is_common, one = rng.random() < 0.5, rng.integers(len(cells))
+        middle = origin + self.window * rng.random()
+        reach = self.window * rng.random() * (LONGEST_COMMON_GAP / 2 if is_common else 1)
+        for slot, rows in enumerate(cells):
+            rows = rng.permutation(rows)
+            is_hidden = (np.abs(self.first_input[rows] - middle) < reach) & (is_common or slot == one)
+            is_hidden[: 1 + len(rows) // 16] = True
+            for place, chosen in (context[slot], rows[~is_hidden]), (target[slot], rows[is_hidden]):
+                place[: len(chosen)] = chosen[: len(place)]
 
     def _perturb(
         self, context: np.ndarray, target: np.ndarray, tasks: np.ndarray, origins: np.ndarray, rng: np.random.Generator

@@ -60,11 +60,6 @@ def scale_of(settings: Tensor, which: int) -> Tensor:
     return settings[..., which].clamp(-12, 6).double().exp() + MIN_NOISE
 
 
-def log_evidence_of(reading: Reading, spectrum: Tensor, noise: Tensor) -> Tensor:
-    """[B, O, M]: the log marginal likelihood of each task's own rows, up to a constant."""
-    return reading.rows.times(1 / noise[..., None]).log_evidence(spectrum) - reading.size * noise.log()
-
-
 def fullness_of(count: Tensor) -> Tensor:
     """[..., 3] features of a row count, bounded so that contexts larger than any in training stay in range."""
     return count[..., None] / (count[..., None] + count.new_tensor([0.5, 2.0, 8.0]))

@@ -10,19 +10,10 @@ from torch.nn import functional
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
 from hnp_pyro.parts.regression.consensus import Consensus, Verdict
-from hnp_pyro.parts.regression.evidence import NOISE, PROBES, RELATIONS, SETTINGS, TaskEvidence, probe_pairs
+from hnp_pyro.parts.regression.evidence import PROBES, RELATIONS, SETTINGS, TaskEvidence, probe_pairs
 from hnp_pyro.parts.regression.group import probe_group
-from hnp_pyro.parts.regression.settings import (
-    TYPICAL,
-    WIDTH,
-    ContextReader,
-    Reading,
-    fullness_of,
-    log_evidence_of,
-    scale_of,
-    squash,
-    summary,
-)
+from hnp_pyro.parts.regression.refutation import chance_of_standing, fit_of
+from hnp_pyro.parts.regression.settings import TYPICAL, WIDTH, ContextReader, Reading, fullness_of, squash, summary
 
 RELATION_PRIOR = torch.tensor([0.35, 0.2, 0.1, 0.1, 0.12, 0.04, 0.09]).log()
 MAX_OVERRULE = 8.0  # nats by which a transformer may overrule the evidence, so that enough rows always win
@@ -103,18 +94,16 @@ class SharingTransformer(nn.Module):
         sharing = Sharing(
             settings, z_anchor, z_leverage, shared_tilt, own_tilt, share, their_share, gain, correlation, refined
         )
-        return self._unless_refuted(sharing, reading) if self.uses_z else sharing
+        # In training, falling back would hide from the networks the very episodes that they get most wrong.
+        return self._unless_refuted(sharing, reading) if self.uses_z and not context.in_training else sharing
 
     def _unless_refuted(self, sharing: Sharing, reading: Reading) -> Sharing:
         """Fall back on the probes' settings where a task's own rows rule out the learned ones, as new noise can."""
         with torch.no_grad():
             shared, own = (self.reader.spectrum(sharing.settings, t) for t in (sharing.shared_tilt, sharing.own_tilt))
-            learned = log_evidence_of(
-                reading, own.lerp(shared, sharing.share[..., None]), scale_of(sharing.settings, NOISE)
-            )
+            learned = fit_of(reading, own.lerp(shared, sharing.share[..., None]), sharing.settings)
             plain = self.reader.spectrum(sharing.z_anchor, torch.zeros_like(sharing.own_tilt))
-            probed = log_evidence_of(reading, plain, scale_of(sharing.z_anchor, NOISE))
-            kept = (MAX_OVERRULE + learned - probed).sigmoid().nan_to_num(0).float()[..., None]
+            kept = chance_of_standing(learned, fit_of(reading, plain, sharing.z_anchor), reading.size)[..., None]
         return sharing._replace(
             settings=sharing.z_anchor.lerp(sharing.settings, kept),
             shared_tilt=kept * sharing.shared_tilt,
