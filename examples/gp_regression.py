@@ -58,9 +58,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="default: what fits in under a minute on two cores")
     args = parser.parse_args()
 
-    steps = args.steps or {"default": 600, "paper": 1500}[args.variant]
-    # Here the tasks always share their function, so training need not prepare for one that does not.
+    steps = args.steps or {"default": 500, "paper": 1500}[args.variant]
+    # Here the tasks always share their function, so the model need not prepare for one that does not.
     model = hnp_pyro.train(gp_pool(4000), args.variant, steps=steps, shots=SHOTS, perturb=False)
+    if args.variant == "default":
+        model.w_prior.stranger_odds.zero_()
     print("NLL per point: HNP {:.2f}, exact GP {:.2f}".format(*held_out_nll(model)))
     draw_figure(model, np.random.default_rng(2)).savefig(args.out, dpi=110)
     print(f"Wrote {args.out}")
