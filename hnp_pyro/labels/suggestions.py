@@ -181,8 +181,8 @@ class _Scene:
         mask = functional.one_hot(self.slot[places], len(self.mask))[..., None]
         x, y = (mask[..., None] * part[:, None, None].float() for part in (self.inputs[places], labels))
         parts = self.context.x, self.context.y, self.context.mask, self.context.task
-        context = Points(*(part.expand(len(places), *part.shape[1:]) for part in parts))
-        return context.join(Points(x, y, mask.bool(), context.task))
+        known_x, known_y, known_mask, task = (part.expand(len(places), *part.shape[1:]) for part in parts)
+        return Points(known_x, known_y, known_mask, task).join(Points(x, y, mask.bool(), task))
 
 
 def _packed(points: Points) -> Points:
