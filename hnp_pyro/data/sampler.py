@@ -145,14 +145,10 @@ class FunctionSampler:
         return [cells[index] for index in np.sort(rng.permutation(len(cells))[:TASKS_PER_EPISODE])], origin
 
     def draw(self, batch: int, rng: np.random.Generator) -> Draw:
-        settings, queries = self.settings, self.settings.queries
+        settings = self.settings
         is_series = self.window is not None and settings.perturb and not settings.shots
-        if is_full := is_series and rng.random() < FULL_WINDOWS:
-            shots, queries = min(self.usual_rows, MOST_WINDOW_ROWS // self.task_count), 2 * queries
-            batch = max(1, min(batch, batch * FULL_BATCH_ROWS // (shots * self.task_count)))
-        else:
-            most = int(np.clip(0.8 * self.usual_rows, 1, MOST_REGRESSION_SHOTS // (2 if is_series else 1)))
-            shots = settings.shots or _log_uniform(rng, min(3, most), most)
+        is_full = is_series and rng.random() < FULL_WINDOWS
+        batch, shots, queries = self._full_sizes(batch) if is_full else self._sparse_sizes(batch, is_series, rng)
         episodes = [self._cells(rng) for _ in range(batch)]
         task_count = max(len(cells) for cells, _ in episodes)
         context, target = (np.full((batch, task_count, size), PADDING) for size in (shots, queries))
@@ -170,6 +166,16 @@ class FunctionSampler:
                 self._perturb(context[episode], target[episode], tasks[episode], origins[episode], rng)
         is_named = rng.random(batch) >= UNNAMED * settings.perturb
         return Draw(context, target, tasks, is_named, origin=None if self.window is None else origins)
+
+    def _sparse_sizes(self, batch: int, is_series: bool, rng: np.random.Generator) -> tuple[int, int, int]:
+        """Episodes, shots and queries. A series meets its larger contexts in the full windows."""
+        most = int(np.clip(0.8 * self.usual_rows, 1, MOST_REGRESSION_SHOTS // (2 if is_series else 1)))
+        return batch, self.settings.shots or _log_uniform(rng, min(3, most), most), self.settings.queries
+
+    def _full_sizes(self, batch: int) -> tuple[int, int, int]:
+        shots = min(self.usual_rows, MOST_WINDOW_ROWS // self.task_count)
+        affordable = batch * FULL_BATCH_ROWS // (shots * self.task_count)
+        return max(1, min(batch, affordable)), shots, 2 * self.settings.queries
 
     def _deal_around_a_gap(
         self, cells: list[np.ndarray], origin: float, context: np.ndarray, target: np.ndarray, rng: np.random.Generator

@@ -127,6 +127,11 @@ def _kl_diagonal(q: DiagonalNormal, p: DiagonalNormal) -> Tensor:
     return kl_divergence(q_normal, p_normal).expand(torch.broadcast_shapes(q.batch_shape, p.batch_shape))
 
 
+class Fit(NamedTuple):
+    log_evidence: Tensor  # up to a constant
+    misfit: Tensor  # chi-square, with a degree of freedom for each row
+
+
 class Readings(NamedTuple):
     """Linear observations of a weight vector: values = design . w + unit normal noise. Zero rows say nothing."""
 
@@ -150,10 +155,11 @@ class Readings(NamedTuple):
         """The Cholesky factor of the values' covariance."""
         return unit_cholesky(self.gram(variance))
 
-    def log_evidence(self, variance: Tensor) -> Tensor:
-        """The values' log density when w ~ N(0, diag(variance)), up to a constant."""
+    def fit(self, variance: Tensor) -> Fit:
+        """How well w ~ N(0, diag(variance)) explains the values."""
         factor = self.cholesky(variance)
-        return -whiten(factor, self.values[..., None]).square().sum((-2, -1)) / 2 - half_log_det(factor)
+        misfit = whiten(factor, self.values[..., None]).square().sum((-2, -1))
+        return Fit(-misfit / 2 - half_log_det(factor), misfit)
 
     def blurred(self, variance: Tensor) -> "Readings":
         """Readings of w + e, with unknown e ~ N(0, diag(variance)), restated as readings of w."""

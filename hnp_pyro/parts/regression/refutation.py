@@ -1,10 +1,8 @@
 """Whether a task's own rows rule out the learned settings in favour of the probes'. Tensors are [B, O, M]."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
-from hnp_pyro.parts.gaussians import half_log_det, whiten
+from hnp_pyro.parts.gaussians import Fit
 from hnp_pyro.parts.regression.evidence import NOISE
 from hnp_pyro.parts.regression.settings import Reading, scale_of
 
@@ -13,17 +11,10 @@ from hnp_pyro.parts.regression.settings import Reading, scale_of
 TOO_SURE, TOO_VAGUE, TOO_VAGUE_PER_ROW = 8.0, 24.0, 0.5
 
 
-class Fit(NamedTuple):
-    log_evidence: Tensor  # up to a constant
-    misfit: Tensor  # chi-square, with a degree of freedom for each row
-
-
 def fit_of(reading: Reading, spectrum: Tensor, settings: Tensor) -> Fit:
     noise = scale_of(settings, NOISE)
-    rows = reading.rows.times(1 / noise[..., None])
-    factor = rows.cholesky(spectrum)
-    misfit = whiten(factor, rows.values[..., None]).square().sum((-2, -1))
-    return Fit(-misfit / 2 - half_log_det(factor) - reading.size * noise.log(), misfit)
+    log_evidence, misfit = reading.rows.times(1 / noise[..., None]).fit(spectrum)
+    return Fit(log_evidence - reading.size * noise.log(), misfit)
 
 
 def chance_of_standing(learned: Fit, probed: Fit, count: Tensor) -> Tensor:

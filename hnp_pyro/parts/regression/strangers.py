@@ -37,7 +37,7 @@ def check_for_strangers(
     columns = whitener.unflatten(-1, (tasks, rows)).transpose(-3, -2)
     precision = torch.linalg.cholesky_ex(columns.mT @ columns).L  # of each task's readings, given the rest
     given_the_rest = half_log_det(precision) - whiten(precision, pull).square().sum((-2, -1)) / 2
-    log_odds = (each.log_evidence(spectrum[..., None, :]) - given_the_rest).nan_to_num(0)
+    log_odds = (each.fit(spectrum[..., None, :]).log_evidence - given_the_rest).nan_to_num(0)
 
     proven = _chances(log_odds - PROOF)
     kept = (1 - 2 * (proven[..., :1] + proven[..., 1:])).clamp_min(0)
