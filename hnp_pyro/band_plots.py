@@ -8,7 +8,7 @@ from matplotlib import dates, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hnp_pyro.data.tables import Columns
+from hnp_pyro.data.columns import Columns
 from hnp_pyro.estimators import HNPRegressor
 from hnp_pyro.evaluation import Rows
 from hnp_pyro.files import atomic_write

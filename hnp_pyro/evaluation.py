@@ -10,6 +10,7 @@ import pandas as pd
 
 from hnp_pyro.conditioning import Conditioned
 from hnp_pyro.contract import Model, Settings
+from hnp_pyro.data.columns import Columns
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.sampler import PADDING, make_sampler
 from hnp_pyro.data.splits import split_pool
@@ -114,6 +115,12 @@ def check_compatible(model: Model, pool: Pool) -> None:
     if ours and theirs and ours != theirs:
         raise InputError(
             f"The features are from {theirs}, but the model's are from {ours}: embed the images with that."
+        )
+    trained, given = Columns.of(model), Columns.from_source(pool.source)
+    if trained and given and not trained.reads_like(given):
+        raise InputError(
+            "The table's columns, categories or empty cells were read differently from the model's training table: "
+            "read it with read_table(..., model=model)."
         )
     model.check_inputs(pool.x.shape[1])
     if pool.kind == "regression":

@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from hnp_pyro.contract import Kind, Model
+from hnp_pyro.contract import Model
 from hnp_pyro.data.cells import NUMBER, TEXT
+from hnp_pyro.data.columns import Columns
 from hnp_pyro.data.gaps import add_missing_rows
+from hnp_pyro.data.inputs import InputReader
 from hnp_pyro.data.pool import Pool, read_pool
 from hnp_pyro.data.splits import group_rows
-from hnp_pyro.data.table_files import Table, open_table
-from hnp_pyro.data.tables import Columns, Layout, Names, Source, lay_out
+from hnp_pyro.data.table import Table
+from hnp_pyro.data.table_files import Source, open_table
+from hnp_pyro.data.tables import Layout, TableOptions, lay_out
 from hnp_pyro.errors import InputError
 from hnp_pyro.estimators import HNPClassifier, HNPRegressor
 from hnp_pyro.evaluation import Rows, check_compatible
+from hnp_pyro.files import check_output
 
 DIGITS = 4  # predictions are rounded where the smallest standard deviation keeps this many
 logger = logging.getLogger(__name__)
@@ -44,32 +48,32 @@ def predict_table(
     context: Source,
     query: Source | None = None,
     *,
-    x: Names | None = None,
-    y: Names | None = None,
-    task: str | None = None,
-    episode: str | None = None,
-    window: Any = None,
-    kind: Kind | None = None,
     every: Any = None,
     level: float = 0.95,
     plot: str | Path | None = None,
+    overwrite: bool = False,
     use_queries: bool = False,
     novelty: bool = False,
     abstain: float | None = None,
+    **table_options: Any,
 ) -> pd.DataFrame:
     """The query's rows and columns, with the predictions added. With no query, the context's empty targets are filled.
 
-    Columns default to those that the model was trained on. With no model, the untrained prior predicts.
+    The other keywords are those of `TableOptions`, and default to what the model was trained on. With no model, the
+    untrained prior predicts. `overwrite` lets `plot` replace a file.
     `every`, such as "30min", first adds an empty row for each such step that a task skips.
     `use_queries`, `novelty` and `abstain` are for classes, as in `predict_images`.
     """
-    layout = lay_out(context, x, y, task, episode, window=window, kind=kind, model=model)
+    if plot:
+        check_output(Path(plot), overwrite)
+    reading = TableOptions(**table_options)
+    layout = lay_out(context, reading, model)
     options = _ClassOptions(use_queries, novelty, abstain)
     if layout.kind == "regression" and options != _ClassOptions():
         raise InputError("--use-queries, --novelty and --abstain are for classification: leave them out.")
     if plot and layout.kind == "classification":
         raise InputError("--plot draws bands, which only regression has: leave it out.")
-    sides = read_table_sides(model, layout, query, every, names_episode=episode is not None)
+    sides = read_table_sides(model, layout, query, every, reading)
     columns, parts = sides.layout.columns, list[pd.DataFrame]()
     for own, own_x, own_tasks, places in sides.episodes:
         if layout.kind == "classification":
@@ -86,10 +90,10 @@ def predict_table(
 
 
 def read_table_sides(
-    model: Model | None, layout: Layout, query: Source | None, every: Any, names_episode: bool
+    model: Model | None, layout: Layout, query: Source | None, every: Any, options: TableOptions
 ) -> TableSides:
     """The context's labelled rows, and the rows asked about: the query's, or else the context's others."""
-    if not names_episode and layout.columns.episode and not layout.table.has(layout.columns.episode):
+    if options.episode is None and layout.columns.episode and not layout.table.has(layout.columns.episode):
         layout = replace(layout, columns=replace(layout.columns, episode=None))  # the context is one episode
     if every is not None:
         if query is not None:
@@ -102,18 +106,23 @@ def read_table_sides(
     if query is None and is_known.all():
         raise InputError(f"{layout.table.name} has no empty target cell: pass --query, or --every for skipped times.")
     known = layout.table.take(is_known)
-    table = layout.table if query is None else open_table(query, [*columns.x, *filter(None, [columns.task])])
-    is_asked = ~is_known if query is None else np.ones(len(table.cells), bool)
-    asked = table.take(is_asked)
-
-    rows = Rows(columns.inputs(known), targets[is_known], columns.tasks(known, seen))
-    inputs, tasks = columns.inputs(asked), columns.tasks(asked, {*seen, *rows.task.tolist()})
+    reader = InputReader.of(layout.table, columns, is_series=layout.window is not None)
+    if query is None:
+        table, is_asked = layout.table, ~is_known
+        reader, every_row = reader.fit(table, is_known, for_model=model is not None)
+        known_inputs, inputs = every_row[is_known], every_row[is_asked]
+    else:
+        table = open_table(query, [*columns.x, *filter(None, [columns.task])], options.encoding, columns.missing)
+        reader, known_inputs = reader.fit(known, is_known[is_known], for_model=model is not None)
+        inputs, is_asked = reader.matrix(table), np.ones(len(table.cells), bool)
+    asked, rows = table.take(is_asked), Rows(known_inputs, targets[is_known], columns.tasks(known, seen))
+    tasks = columns.tasks(asked, {*seen, *rows.task.tolist()})
     _note_strangers(tasks, rows.task, seen)
     episodes = (
         (rows.where(context_rows), inputs[query_rows], tasks[query_rows], np.flatnonzero(is_asked)[query_rows])
         for context_rows, query_rows in _episodes(columns, known, asked)
     )
-    return TableSides(layout, table, targets, episodes)
+    return TableSides(replace(layout, columns=reader.columns), table, targets, episodes)
 
 
 def predict_images(
@@ -229,10 +238,9 @@ def join_answers(layout: Layout, table: Table, answers: pd.DataFrame, targets: n
     if taken := [name for name in answers if name in table.cells.columns]:
         raise InputError(f"{table.name} already has a column {taken[0]!r}: rename or remove it.")
     frame, answers = table.cells.copy(), answers.reindex(range(len(table.cells))).set_axis(table.cells.index)
-    for name in filter(table.has, [*layout.columns.x, *layout.columns.y]):
+    for name in filter(table.has, layout.columns.of_numbers(layout.kind)):
         column = table[name]
-        is_numbers = layout.kind == "regression" or name not in layout.columns.y
-        if is_numbers and column.dtype == TEXT and column.str.contains(",", regex=False).any():
+        if column.dtype == TEXT and column.str.contains(",", regex=False).any():
             frame[column.name] = column.mask(column.str.strip().str.fullmatch(NUMBER), column.str.replace(",", "."))
     for place, name in enumerate(() if targets is None else layout.columns.y):
         assert targets is not None

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hnp_pyro.contract import Kind, Model
+from hnp_pyro.contract import Model
 from hnp_pyro.data.pool import Pool
-from hnp_pyro.data.tables import Names, Source, lay_out
+from hnp_pyro.data.table_files import Source
+from hnp_pyro.data.tables import TableOptions, lay_out
 from hnp_pyro.estimators import HNPClassifier, HNPRegressor
 from hnp_pyro.evaluation import Rows
 from hnp_pyro.predicting import join_answers, read_image_sides, read_table_sides
@@ -22,20 +23,16 @@ def suggest_table(
     query: Source | None = None,
     *,
     n: int = 10,
-    x: Names | None = None,
-    y: Names | None = None,
-    task: str | None = None,
-    episode: str | None = None,
-    window: Any = None,
-    kind: Kind | None = None,
     every: Any = None,
+    **table_options: Any,
 ) -> pd.DataFrame:
     """Up to n of the query's rows for each episode, best first. With no query, rows of the context without a target.
 
     The other arguments are those of `predict_table`.
     """
-    layout = lay_out(context, x, y, task, episode, window=window, kind=kind, model=model)
-    sides = read_table_sides(model, layout, query, every, names_episode=episode is not None)
+    reading = TableOptions(**table_options)
+    layout = lay_out(context, reading, model)
+    sides = read_table_sides(model, layout, query, every, reading)
     is_classes = layout.kind == "classification"
     estimator = HNPClassifier(model) if is_classes else HNPRegressor(model, None if model else layout.window)
     picks = pd.concat(_picks(estimator, *each, n) for each in sides.episodes)

@@ -44,8 +44,9 @@ def test_a_frame_is_matched_to_the_trained_names_and_dates(model, frame, fitted)
     expected = by_position.predict(x, task=frame["site"])
     respelled = frame.iloc[:, ::-1].assign(when=frame["when"].dt.strftime("%d %b %Y %H:%M")).rename(columns=str.upper)
     zoned = frame.assign(when=frame["when"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").dt.as_unit("s"))
-    for query in frame, respelled, zoned:
+    for query in frame, respelled:
         np.testing.assert_allclose(fitted.predict(query), expected)
+    np.testing.assert_allclose(by_position.predict(zoned), expected)
     assert list(fitted.feature_names_in_) == ["when", "wind"]
 
 
@@ -57,6 +58,21 @@ def test_targets_are_matched_by_name_and_come_back_in_the_users_order(model, fra
 def test_a_table_with_reordered_columns_is_read_in_the_models_order(model, frame):
     other = frame.iloc[:, ::-1].rename(columns=str.upper)
     assert hnp_pyro.read_table(other, "w*", model=model).fingerprint() == model_pool(frame).fingerprint()
+
+
+def test_the_density_and_the_score_match_targets_by_name(model, frame, fitted):
+    y, swapped = frame[["heat", "noise"]], frame[["noise", "heat"]]
+    expected, other = fitted.log_density(frame, y), HNPRegressor(model).fit(frame, swapped)
+    assert expected.shape == (60,) and (expected > fitted.log_density(frame, y + [5, 0])).all()
+    for estimator, targets in (fitted, swapped), (other, y), (other, swapped.to_numpy()):
+        np.testing.assert_allclose(estimator.log_density(frame, targets), expected, rtol=1e-5)
+        assert estimator.score(frame, targets) == pytest.approx(fitted.score(frame, y))
+
+
+def test_the_density_integrates_to_one_in_the_users_units():
+    fitted = HNPRegressor().fit([0, 1, 2, 3], [-500, 900, 400, 1200])
+    y = np.linspace(-2e4, 2e4, 2001)
+    assert np.trapezoid(np.exp(fitted.log_density(np.full(len(y), 1.5), y)), y) == pytest.approx(1, abs=0.02)
 
 
 def test_the_band_agrees_with_the_separate_calls(frame, fitted):
@@ -112,7 +128,7 @@ def test_sparse_features_are_taken(frame):
     ("spoil", "message"),
     [
         (lambda rows: rows.drop(columns="wind"), "X has no column 'wind'"),
-        (lambda rows: rows.assign(wind=rows["wind"].mask(rows.index == 3)), "row 3 of column 'wind' is empty"),
+        (lambda rows: rows.assign(when=rows["when"].dt.tz_localize("Europe/Paris")), "time zone"),
         (lambda rows: rows.assign(wind=np.inf), "finite"),
         (lambda rows: rows.assign(when=45000.5), "a number where a date is expected"),
         (lambda rows: rows.assign(wind=rows["when"]), "not a finite number"),

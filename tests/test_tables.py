@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from hnp_pyro import InputError, read_table
 from hnp_pyro.data import table_files
-from hnp_pyro.data.cells import to_names, to_numbers, to_seconds
+from hnp_pyro.data.cells import to_names, to_numbers
+from hnp_pyro.data.dates import to_seconds
 from hnp_pyro.data.table_files import open_table, write_csv
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -96,13 +97,18 @@ def test_a_guarded_name_reads_back_as_itself(path):
         (CLEAN.replace("1.5", "#DIV/0!"), "row 2 of column 'depth' holds '#DIV/0!'"),
         ("Title\n\n" + CLEAN.replace("30\n", "30 m\n"), "row 6 of column 'depth'"),
         (CLEAN.replace("1.5", "inf"), "finite"),
-        (CLEAN.replace("1.5", "1,5"), "line 2, saw 4"),
+        (CLEAN.replace("1.5", "1,5"), "row 2 has 4 cells, while the header has 3"),
         (CLEAN.replace("1.5", '"1,5"'), "mixes commas with points"),
         ('time,site,depth\n1,a,"1,234"\n2,a,987\n', "thousands"),
         ("time;site;depth\n1;a;1.234\n2;a;987\n", "thousands"),
         ("time,site,depth\n01/02/2024,a,1.5\n02/02/2024,a,1.5\n", "day first or month first"),
         (CLEAN.replace("2024-02-01 10:30", "soon"), "row 3 .* not a date"),
-        (CLEAN.replace("2024-02-01 10:30", ""), "row 3 .* is empty"),
+        (CLEAN.replace("quay,-2.25", "-2.25"), "row 3 has 2 cells"),
+        ("Title\n" + CLEAN.replace(",30\n", "\n"), "row 5 has 2 cells"),
+        ("time,site,depth\n1,a,1,5\n2,a,2,5\n", "row 2 has 4 cells"),
+        ("time,site,depth\n1,a,<0.5\n2,a,<0.5\n3,a,<0.5\n4,a,1.1\n", "'<0.5'"),
+        ("time,site,depth\n1,a,ND\n2,a,ND\n3,a,ND\n4,a,1.1\n", "'ND'"),
+        (CLEAN.replace("10:30", "10:30+01:00"), "row 2 .* no time zone"),
         (CLEAN.replace("Å", "Quay"), "'Quay', while other rows hold 'quay'"),
         (CLEAN + "2024-02-02 00:00,Total,29.25\n", "totals"),
         ("time,site,depth,depth\n1,a,1,2\n", "2 columns named"),

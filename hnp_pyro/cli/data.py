@@ -1,7 +1,6 @@
 """The flags that name a table's columns, and reading whichever kind of data a command is given."""
 
 import argparse
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,9 @@ TABLE_FLAGS: dict[str, dict[str, Any]] = {
     "split-column": {"metavar": "COL", "help": "train, val or test for each row (default: a column named split)"},
     "window": {"metavar": "LENGTH", "help": "work on stretches of time this long, such as 24h"},
     "kind": {"choices": ["regression", "classification"], "help": "needed when whole numbers could be either"},
+    "categories": {"metavar": "COLS", "help": "inputs that are categories though they look like numbers"},
+    "missing": {"action": "append", "metavar": "CODE", "help": "a code for an empty cell, such as -200; repeatable"},
+    "encoding": {"metavar": "NAME", "help": "of a CSV file, such as cp1252 or utf-16 (default: UTF-8)"},
 }
 
 
@@ -33,13 +35,13 @@ def table_keywords(args: argparse.Namespace) -> dict[str, Any]:
     given: dict[str, Any] = {
         flag.removesuffix("-column"): getattr(args, flag.replace("-", "_"), None) for flag in TABLE_FLAGS
     }
-    for role in "xy":
+    for role in "x", "y", "categories":
         given[role] = given[role] and [name.strip() for name in given[role].split(",") if name.strip()]
     return {role: value for role, value in given.items() if value}
 
 
 def is_table(path: Path) -> bool:
-    if path.is_file() and path.suffix.lower() in (".zip", ".tar", ".tgz", ".gz"):
+    if path.is_file() and path.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
         raise InputError(f"{path} is an archive: unpack it first.")
     return path.suffix.lower() in (".parquet", ".pq") or not (path.is_dir() or path.suffix.lower() == ".npz")
 
@@ -70,15 +72,3 @@ def backbone_of(model: "Model") -> str:
     if "backbone" not in model.record.source:
         raise InputError("This model was not trained on images, so it has no backbone: give it a table or a pool.")
     return model.record.source["backbone"]
-
-
-def check_output(path: Path, inputs: Iterable[Path], overwrite: bool) -> None:
-    """An input is never replaced, under any of its names. Another file is, only when asked."""
-    if not path.exists():
-        return
-    if any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"{path} is also an input, and writing there would destroy it: choose another name.")
-    if not path.is_file():
-        raise InputError(f"{path} is not a plain file: name a file to write.")
-    if not overwrite:
-        raise InputError(f"{path} already exists: choose another name, or pass --overwrite.")

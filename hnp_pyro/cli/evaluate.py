@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE.json", help="print the report's numbers, or write them to a file"
     )
-    add_table_arguments(parser, "tables (default: the columns that the model was trained on)", ("window", "kind"))
+    add_table_arguments(
+        parser, "tables (default: the columns that the model was trained on)", ("window", "kind", "categories")
+    )
 
 
 def run(args: argparse.Namespace) -> None:

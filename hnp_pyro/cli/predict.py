@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from hnp_pyro.cli.data import add_table_arguments, check_output, is_table, table_keywords
+from hnp_pyro.cli.data import add_table_arguments, is_table, table_keywords
 from hnp_pyro.errors import InputError
+from hnp_pyro.files import check_output
 
 PICTURES = (".png", ".pdf", ".svg")
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     model = None if args.model is None else load(args.model, device=args.device)
     options = {"use_queries": args.use_queries, "novelty": args.novelty, "abstain": args.abstain}
     if is_table(args.context):
-        options |= table_keywords(args)
+        options |= table_keywords(args) | {"overwrite": args.overwrite}
         frame = predict_table(model, args.context, args.query, every=args.every, level=args.level, plot=plot, **options)
     else:
         frame = predict_images(model, args.context, args.query, backbone=args.backbone, device=args.device, **options)
@@ -70,6 +71,6 @@ def check_files(args: argparse.Namespace, plot: Path | None) -> None:
         )
     for path, suffixes in (args.out, (".csv", ".txt", "")), (plot, PICTURES):
         if path is not None:
-            check_output(path, inputs, args.overwrite)
+            check_output(path, args.overwrite, inputs)
             if path.suffix.lower() not in suffixes:
                 raise InputError(f"{path} has the wrong ending for what would be written: name it {suffixes[0]}.")

@@ -1,5 +1,6 @@
 """Users' arrays, checked and converted."""
 
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,19 @@ def to_numpy(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    if np.ma.is_masked(values):
+        is_numeric = values.dtype.kind in "fiub"
+        return np.where(values.mask, np.array(np.nan if is_numeric else None), _unmasked(values, is_numeric))
     return values.toarray() if hasattr(values, "toarray") else np.asarray(values)  # as OneHotEncoder's sparse output
 
 
-def as_matrix(values: Any, what: str) -> np.ndarray:
+def _unmasked(values: np.ma.MaskedArray, is_numeric: bool) -> np.ndarray:
+    if values.dtype.kind in "mM":
+        return values.data.astype(f"{values.dtype.kind}8[us]").astype(object)  # finer units would become integers
+    return values.data if is_numeric else values.data.astype(object)
+
+
+def as_matrix(values: Any, what: str, may_have_nan: bool = False) -> np.ndarray:
     """[rows, columns] of finite floats. A vector is one column."""
     try:
         matrix = to_numpy(values)
@@ -34,11 +44,13 @@ def as_matrix(values: Any, what: str) -> np.ndarray:
     if matrix.shape[1] > MAX_WIDTH:
         raise InputError(f"{what} has {matrix.shape[1]:,} columns; the limit is {MAX_WIDTH:,}.")
     if matrix.size and not -MAX_MAGNITUDE < float(matrix.min()) <= float(matrix.max()) < MAX_MAGNITUDE:
-        row, column = np.argwhere(~(np.abs(matrix, dtype=np.float64) < MAX_MAGNITUDE))[0]
-        raise InputError(
-            f"{what} holds {matrix[row, column]} at row {row}, column {column}: drop or fill NaN and infinite values, "
-            f"and rescale those beyond {MAX_MAGNITUDE:g}."
-        )
+        is_bad = ~(np.abs(matrix, dtype=np.float64) < MAX_MAGNITUDE) & ~(may_have_nan & np.isnan(matrix))
+        unusable = "infinite" if may_have_nan else "NaN, masked and infinite"
+        for row, column in np.argwhere(is_bad)[:1]:
+            raise InputError(
+                f"{what} holds {matrix[row, column]} at row {row}, column {column}: drop or fill {unusable} values, "
+                f"and rescale those beyond {MAX_MAGNITUDE:g}."
+            )
     return matrix
 
 
@@ -49,7 +61,7 @@ def as_vector(values: Any, rows: int, what: str) -> np.ndarray:
         vector = vector[:, 0]
     if vector.shape != (rows,):
         raise InputError(f"{what} must have one entry for each of the {rows} rows, not shape {vector.shape}.")
-    if vector.dtype.kind in "fO":
+    if vector.dtype.kind in "fOM":
         from pandas import isna
 
         if (missing := isna(vector)).any():
@@ -59,14 +71,26 @@ def as_vector(values: Any, rows: int, what: str) -> np.ndarray:
 
 def as_names(values: Any, rows: int, what: str) -> np.ndarray:
     """Names as text, so that 1, 1.0 and "1" are one task. A single name stands for every row."""
-    vector = as_vector(np.full(rows, values) if np.isscalar(values) else values, rows, what)
-    if vector.dtype.kind in "fO":
+    vector = to_numpy(values)
+    vector = as_vector(np.full(rows, vector) if vector.ndim == 0 else vector, rows, what)
+    if vector.dtype.kind in "fOM":
         from pandas import factorize
 
         codes, found = factorize(vector)
-        is_whole = (isinstance(name, float | np.floating) and float(name).is_integer() for name in found)
-        return np.array([str(int(name) if whole else name) for name, whole in zip(found, is_whole)], str)[codes]
+        return np.array([_as_text(name) for name in found], str)[codes]
     return vector.astype(str, copy=False)
+
+
+def _as_text(name: Any) -> str:
+    if isinstance(name, datetime | np.datetime64):
+        from pandas import Timestamp
+
+        return str(Timestamp(name))  # the same in any unit
+    return str(int(name) if isinstance(name, float | np.floating) and float(name).is_integer() else name)
+
+
+def is_fraction(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and not float(value).is_integer()
 
 
 def check_several_classes(classes: np.ndarray) -> None:

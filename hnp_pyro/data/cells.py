@@ -1,37 +1,45 @@
-"""A column of cells, as people type them, to numbers, times or names. What could be read two ways is refused.
+"""A column of cells, as people type them, to numbers or names. What could be read two ways is refused.
 
 A column's index is its row numbers, which the errors quote.
 """
 
+import logging
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
-from pandas.tseries.api import guess_datetime_format
 
 from hnp_pyro.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
 NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
-DATE = re.compile(r"\d[-/.]\d{1,2}[-/.]\d|^\d{4}-\d\d$|[A-Za-z]{3}.*\d{4}\b")
+AMOUNT = r"[-+<>≤≥~=$€£¥( ]*[.,]?\d|(?i:true|false|[-+]?inf(?:inity)?)$|#[A-Z/0]+[!?]$"  # how one starts, sound or not
+BAND = r"\d+\+|\d+ ?(?:-|–|to) ?\d+\D*|\d+(?:st|nd|rd|th)\b.*"  # 3+, 18-25 years or 2nd class
 NO_NAME = ("", "n/a", "#n/a", "nan")
-NO_LABEL = (*NO_NAME, "na", "null", "?")
+NAME_OR_BLANK = ("na", "null")
+NO_LABEL = (*NO_NAME, *NAME_OR_BLANK, "?")
 NO_NUMBER = (*NO_LABEL, "none", "nat", "-", "--", "–", "—")
 LONGEST_CODE = 2  # names this short, such as the genotypes Aa and AA, may differ by case alone
-EPOCH = pd.Timestamp(0, unit="s", tz="UTC").as_unit("s")
+FEW_VALUES = 20  # whole numbers with no more values than this may as well be names
+logger = logging.getLogger(__name__)
 
 
-def refuse(column: pd.Series, is_bad: pd.Series | np.ndarray, complaint: str) -> NoReturn:
+class NotANumberError(InputError):
+    """A cell is text, in a column that was read as numbers."""
+
+
+def refuse(
+    column: pd.Series, is_bad: pd.Series | np.ndarray, complaint: str, error: type[InputError] = InputError
+) -> NoReturn:
     place = int(np.argmax(is_bad))
     cell = column.iloc[place]
     shown = "is empty" if pd.isna(cell) or cell == "" else f"holds {str(cell)[:60]!r}"
-    raise InputError(f"row {column.index[place]} of column {column.name!r} {shown}, {complaint}.")
+    raise error(f"row {column.index[place]} of column {column.name!r} {shown}, {complaint}.")
 
 
 def filled_cells(column: pd.Series, blanks: tuple[str, ...] = NO_NUMBER) -> pd.Series:
@@ -40,19 +48,29 @@ def filled_cells(column: pd.Series, blanks: tuple[str, ...] = NO_NUMBER) -> pd.S
     return text.mask(text.str.lower().isin(blanks))
 
 
-def share_of_numbers(column: pd.Series) -> float:
-    """Among the first filled cells, or 1 if there are none. Any digit counts, so that "12 kg" is a faulty number."""
+def without_codes(column: pd.Series, codes: Sequence[str]) -> pd.Series:
+    """Empty where a cell is one of the codes. As a number, -200 is also -200.0 and -200,0."""
+    numeric_codes = pd.to_numeric(pd.Series(codes).str.replace(",", "."), errors="coerce").dropna()
     if types.is_numeric_dtype(column):
-        return 1.0
-    first = filled_cells(column).dropna().iloc[:1000]
-    return float(first.str.match(r"[-+$€£(]*[.,]?\d").mean()) if len(first) else 1.0
+        return column.mask(column.isin(numeric_codes.astype(column.dtype if column.dtype.kind == "f" else float)))
+    text = filled_cells(column, blanks=())
+    return column.mask(
+        text.isin(codes) | pd.to_numeric(text.str.replace(",", "."), errors="coerce").isin(numeric_codes)
+    )
 
 
-def holds_times(column: pd.Series) -> bool:
-    if types.is_numeric_dtype(column):
+def holds_numbers(column: pd.Series) -> bool:
+    """Rather than names. Any leading digit counts, so that "12 kg" and "<0.5" are faulty numbers."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
         return False
-    first = [str(cell) for cell in column.iloc[:20].tolist()]
-    return types.is_datetime64_any_dtype(column) or sum(bool(DATE.search(cell)) for cell in first) > len(first) / 3
+    if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
+        return True
+    counts = filled_cells(column).value_counts()
+    values = counts.index.to_series()
+    if len(values) <= FEW_VALUES and values.str.fullmatch(BAND).any() and not values.str.contains(r"\d[.,]\d").any():
+        return False
+    is_amount = values.str.match(f"(?:{AMOUNT})").to_numpy(bool)
+    return 2 * is_amount.sum() >= len(values) or 2 * counts[is_amount].sum() >= counts.sum()
 
 
 def to_numbers(column: pd.Series, comma_is_usual: bool = False) -> np.ndarray:
@@ -66,7 +84,8 @@ def to_numbers(column: pd.Series, comma_is_usual: bool = False) -> np.ndarray:
             return _floats(column.astype(TEXT))
     text = filled_cells(column).str.lower().replace({"true": "1", "false": "0"})
     if (is_odd := ~text.str.fullmatch(NUMBER).fillna(True)).any():
-        refuse(column, is_odd, "which is not a finite number: write it like 1234.5, with no unit, or remove the row")
+        complaint = "which is not a finite number: write it like 1234.5, with no unit, or empty the cell"
+        refuse(column, is_odd, complaint, NotANumberError)
     has_comma, has_point = (text.str.contains(mark, regex=False).fillna(False) for mark in ",.")
     if has_comma.any() and has_point.any():
         rarer = min(has_comma, has_point, key=pd.Series.sum)
@@ -83,30 +102,20 @@ def _floats(text: pd.Series) -> np.ndarray:
     return text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
 
 
-def to_seconds(column: pd.Series) -> np.ndarray:
-    """Dates and times as seconds since 1970, with NaN for blanks. Those without a time zone are taken as UTC."""
-    times = pd.to_datetime(column, utc=True) if types.is_datetime64_any_dtype(column) else _parse_times(column)
-    return (times - EPOCH).dt.total_seconds().to_numpy(float, na_value=np.nan)
-
-
-def _parse_times(column: pd.Series) -> pd.Series:
-    text = filled_cells(column)
-    is_filled, fix = text.notna(), "write dates like 2024-01-31 14:30"
-    if (is_number := text.str.fullmatch(NUMBER).fillna(False)).any():
-        refuse(column, is_number, f"a number where a date is expected: {fix}")
-    spellings = {"ISO8601"}
-    for cell in text.dropna().iloc[:1].tolist() + text.dropna().iloc[-1:].tolist():
-        if not re.match(r"\d{4}", cell):  # a leading year is always followed by the month
-            with warnings.catch_warnings(action="ignore"):
-                spellings |= {guess_datetime_format(cell, dayfirst=first) for first in (False, True)} - {None}
-    readings = [pd.to_datetime(text, format=each, errors="coerce", utc=True) for each in sorted(spellings)]
-    best = max(readings, key=pd.Series.count)
-    if (is_odd := is_filled & best.isna()).any():
-        refuse(column, is_odd, f"which is not a date like the others: {fix}, or remove the row")
-    for other in readings:
-        if other.count() == best.count() and (differs := is_filled & (other != best)).any():
-            refuse(column, differs, f"which could be day first or month first: {fix}")
-    return best
+def label_blanks(column: pd.Series, is_text_file: bool) -> tuple[str, ...]:
+    """What stands for a missing label. A column has one way to say so, and NA may be North America."""
+    text = filled_cells(column, blanks=("",))
+    is_word = text.str.lower().isin(NO_LABEL)
+    if not is_word.any() or text[~is_word].dropna().str.fullmatch(NUMBER).all():
+        return NO_LABEL
+    if text.isna().any():
+        word = text[is_word].iloc[0]
+        logger.warning("Column %r has empty cells, so %r is a class. If not, pass --missing.", column.name, word)
+        return ("",)
+    if is_text_file and (is_unclear := text.str.lower().isin(NAME_OR_BLANK)).any():
+        fix = f"pass --missing {text[is_unclear].iloc[0]} if it is missing, or --missing '' if it is a class"
+        refuse(column, is_unclear, f"which could be a class or a missing label: {fix} (missing= in Python)")
+    return tuple(word for word in NO_LABEL if word not in NAME_OR_BLANK)
 
 
 def plain_form(name: object) -> str:

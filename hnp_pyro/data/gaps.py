@@ -1,15 +1,17 @@
 """Rows for the times that a series skips."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from hnp_pyro.data.columns import Columns
+from hnp_pyro.data.dates import date_style
+from hnp_pyro.data.inputs import InputReader
 from hnp_pyro.data.splits import group_rows
-from hnp_pyro.data.table_files import Table
-from hnp_pyro.data.tables import Columns, window_length
+from hnp_pyro.data.table import Table
+from hnp_pyro.data.tables import window_length
 from hnp_pyro.errors import InputError
 
 MAX_GRID_ROWS = 10_000_000
@@ -22,7 +24,8 @@ def add_missing_rows(table: Table, columns: Columns, every: Any) -> Table:
     """
     if len(columns.x) > 1 or columns.episode:
         raise InputError("--every is for one series with time as its only input: list the rows you want in --query.")
-    step, times = window_length(every, bool(columns.times), "--every"), columns.inputs(table)[:, 0]
+    step, reader = window_length(every, bool(columns.times), "--every"), InputReader.of(table, columns, is_series=True)
+    times = reader.fit(table, np.ones(len(table.cells), bool), for_model=True)[1][:, 0]
     _, first_rows, task = np.unique(columns.tasks(table), return_index=True, return_inverse=True)
     if len(first_rows) * np.ptp(times) / step > MAX_GRID_ROWS:
         raise InputError(f"A row every {every} is more than the limit of {MAX_GRID_ROWS:,} rows: take a longer step.")
@@ -32,7 +35,7 @@ def add_missing_rows(table: Table, columns: Columns, every: Any) -> Table:
     frame, times = pd.concat([table.cells, added]), np.concatenate([times, *missing])
     time = table[columns.x[0]]
     if columns.times:
-        has_zone = bool(re.search(r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d:?\d\d)$", str(time.iloc[0]).strip()))
+        has_zone = date_style(time).has_zone
         frame[time.name] = pd.to_datetime((1e6 * times).round().astype(np.int64), unit="us", utc=has_zone)
     else:
         frame[time.name] = times.astype(np.int64) if (times % 1 == 0).all() else times
