@@ -11,6 +11,7 @@ import pandas as pd
 from hnp_pyro.conditioning import Conditioned
 from hnp_pyro.contract import Model, Settings
 from hnp_pyro.data.columns import Columns
+from hnp_pyro.data.landmarks import share_of_training_rows
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.sampler import PADDING, make_sampler
 from hnp_pyro.data.splits import split_pool
@@ -134,17 +135,18 @@ def held_out_rows(model: Model, pool: Pool, split: str | None = None) -> tuple[P
     present = () if pool.split is None else np.unique(pool.split)
     if split is not None and split not in present:
         raise InputError(f"The data has no {split} split.")
-    if split := split or next((name for name in ("test", "val") if name in present), None):
-        return pool.take(np.asarray(pool.split == split)), f"the {split} split"
-    if pool.fingerprint() == model.record.training.get("data"):
+    split = split or next((name for name in ("test", "val") if name in present), None)
+    is_training_data = pool.fingerprint() == model.record.training.get("data")
+    if is_training_data and not split:
         return split_pool(pool).val, "the validation data that stopped training (there is no test split)"
-    landmarks = np.array(model.record.training.get("landmarks", []), np.uint64)
-    if len(landmarks) and (share := np.isin(landmarks, pool.row_hashes()).mean()) > 0.1:
+    rows, which = (pool.take(np.asarray(pool.split == split)), f"the {split} split") if split else (pool, "all rows")
+    is_checked = not is_training_data and split != "train"
+    if is_checked and (share := share_of_training_rows(rows, model.record.training.get("landmarks", []))):
         raise InputError(
-            f"The data holds about {share:.0%} of the rows that trained the model, which would flatter it: give only "
-            "new rows or the unchanged training data, or pass --split all."
+            f"About {share:.0%} of the rows to score are rows that trained the model, which would flatter it: give "
+            "only new rows or the unchanged training data, or pass --split all."
         )
-    return pool, "all rows"
+    return rows, which
 
 
 def episode_settings(model: Model, pool: Pool, ways: int | None, shots: int | None) -> Settings:

@@ -251,4 +251,5 @@ def join_answers(layout: Layout, table: Table, answers: pd.DataFrame, targets: n
             frame[column.name] = column.astype(float).mask(is_empty, values.astype(float))
         else:
             frame[column.name] = column.astype(TEXT).mask(is_empty, values.astype(TEXT))
-    return pd.concat([frame, answers], axis=1)
+    joined = pd.concat([frame, answers], axis=1)
+    return joined.reset_index(drop=True) if table.is_file else joined  # from 0, as pandas would read the file

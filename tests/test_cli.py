@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import hnp_pyro
+from hnp_pyro import InputError
 from hnp_pyro.cli import main
 from hnp_pyro.data.synthetic import camera_pool
 
@@ -35,6 +36,8 @@ def originals(tmp_path_factory):
         pool.save(folder / f"{backbone}.npz")
     hnp_pyro.save(hnp_pyro.build(pool), folder / "classifier")
     (folder / "empty").mkdir()
+    for name in "mine.html", "mine.json", "mine.png":
+        (folder / name).write_text("mine")
     flags = f"{SERIES} --window 12h --steps 2 --option waves=12 --option z=False --task-weights pier=2".split()
     assert main(["train", str(folder / "series.csv"), "--out", str(folder / "model"), *flags]) == 0
     return folder
@@ -113,6 +116,23 @@ def test_each_episode_is_predicted_from_its_own_rows():
     np.testing.assert_allclose(out["y"][[7, 16]], [1.31, -1.31], atol=0.1)
 
 
+def test_python_replaces_a_file_only_when_asked(folder):
+    model, pool = hnp_pyro.load("classifier"), hnp_pyro.read_pool("other.npz")
+    for name, write in {
+        "one.npz": pool.save,
+        "mine.json": lambda path, **asked: hnp_pyro.report(model, pool, json=path, ways=2, episodes=2, **asked),
+        "mine.png": lambda path, **asked: hnp_pyro.predict_table(
+            hnp_pyro.load("model"), "gaps.csv", plot=path, **asked
+        ),
+    }.items():
+        before = (folder / name).read_bytes()
+        with pytest.raises(InputError, match="already exists"):
+            write(name)
+        assert (folder / name).read_bytes() == before
+        write(name, overwrite=True)
+        assert (folder / name).read_bytes() != before
+
+
 def test_pools_serve_as_context_and_query():
     hnp("predict classifier --context other.npz --query other.npz --out out.csv")
     assert (pd.read_csv("out.csv")["label_predicted"] == hnp_pyro.read_pool("other.npz").y).mean() > 0.7
@@ -145,6 +165,8 @@ def test_pools_serve_as_context_and_query():
         ("train one.npz --x f1 --out new", "takes no --x"),
         ("evaluate classifier one.npz", "embed the images"),
         ("evaluate model empty", "not trained on images"),
+        ("evaluate model series.csv --report mine.html", "already exists"),
+        ("evaluate model series.csv --json mine.json", "already exists"),
         ("evaluate empty series.csv", "holds no model"),
         ("predict classifier --context one.npz --query one.npz --out new", "share a backbone"),
         ("predict classifier --context plants.parquet --query plants.parquet --x f1 --y name --out new", "1 features"),

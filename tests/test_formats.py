@@ -85,7 +85,7 @@ def test_loading_never_unpickles(saved, tmp_path):
 def test_a_pool_comes_back_exactly(pools, kind, tmp_path):
     windowed = Pool([0.0, 1.0], y=[[1, 2], [3, 4]], task=["é", "<b>"], window=2.5, source={"a": [1]})
     for pool in pools[kind], windowed:
-        pool.save(tmp_path / "pool.npz")
+        pool.save(tmp_path / "pool.npz", overwrite=True)
         loaded = hnp_pyro.read_pool(tmp_path / "pool.npz")
         assert (loaded.fingerprint(), loaded.source) == (pool.fingerprint(), pool.source)
 

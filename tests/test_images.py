@@ -1,11 +1,12 @@
 import shutil
+import struct
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pictures import tiny_backbone, write_tree
-from PIL import Image
+from PIL import Image, ImageOps
 
 import hnp_pyro
 from hnp_pyro import InputError
@@ -112,6 +113,7 @@ def odd_images():
     grey = np.repeat([[255] * 16 + [100] * 16], 16, 0).astype(np.uint8)
     plain, turn = Image.fromarray(grey), Image.Exif()
     turn[0x0112] = 6
+    tags = struct.pack("<IHHHIHHHHI4s", 8, 2, 0x0112, 3, 1, 6, 0, 0x011A, 2, 3, b"72")  # a resolution given as text
     clear = Image.merge("LA", [Image.new("L", plain.size, 100), Image.fromarray(255 * (grey == 100).astype(np.uint8))])
     palette = Image.fromarray((grey == 100).astype(np.uint8))
     palette.putpalette([0, 0, 0, 100, 100, 100])
@@ -119,6 +121,8 @@ def odd_images():
         "grey.jpg": (plain, {}),
         "cmyk.jpg": (plain.convert("CMYK"), {}),
         "turned.jpg": (plain.transpose(Image.Transpose.ROTATE_90), {"exif": turn}),
+        "turned.tif": (plain.transpose(Image.Transpose.ROTATE_90), {"exif": turn}),
+        "odd-tag.jpg": (plain.transpose(Image.Transpose.ROTATE_90), {"exif": b"Exif\0\0II*\0" + tags + bytes(4)}),
         "clear.png": (clear.convert("RGBA"), {}),
         "clear-grey.png": (clear, {}),
         "clear.gif": (palette, {"transparency": 0}),
@@ -134,6 +138,15 @@ def test_odd_images_read_as_a_viewer_shows_them(tmp_path, name):
     pixels = np.asarray(read_image(tmp_path / name, 64), float)
     assert pixels.shape == (16, 32, 3)
     assert np.abs(pixels[:, :16] - 255).max() <= 2 and np.abs(pixels[:, 16:] - 100).max() <= 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_turns_as_pillow_turns_it(tmp_path, orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3)).save(tmp_path / "turned.png", exif=tags)
+    with Image.open(tmp_path / "turned.png") as file:
+        np.testing.assert_array_equal(read_image(tmp_path / "turned.png", 2), ImageOps.exif_transpose(file))
 
 
 def test_spellings_of_a_backbone_are_one_name():

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from hnp_pyro.cli.data import add_table_arguments, read_data
+from hnp_pyro.files import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE.json", help="print the report's numbers, or write them to a file"
     )
+    parser.add_argument("--overwrite", action="store_true", help="replace the report's files; never an input")
     add_table_arguments(
         parser, "tables (default: the columns that the model was trained on)", ("window", "kind", "categories")
     )
 
 
 def run(args: argparse.Namespace) -> None:
+    json_file = None if args.json in (None, "-") else Path(args.json)
+    for path in filter(None, [args.report, json_file]):
+        check_output(path, args.overwrite, [args.data])
+
     from hnp_pyro.evaluation import evaluate
     from hnp_pyro.storage import load
 
@@ -35,5 +41,5 @@ def run(args: argparse.Namespace) -> None:
         return
     from hnp_pyro.reporting import report
 
-    found = report(model, pool, args.report, json=None if args.json == "-" else args.json, **keywords)
+    found = report(model, pool, args.report, json=json_file, overwrite=args.overwrite, **keywords)
     print(found.json() if args.json == "-" else found)

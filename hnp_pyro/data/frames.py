@@ -1,6 +1,6 @@
 """An estimator's X and y: whatever has column names is matched by name, and the rest by position."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,7 +120,7 @@ def _named_frame(values: Any) -> pd.DataFrame | None:
         values = values.to_pandas()
     if isinstance(values, pd.Series):
         return values.to_frame()
-    if isinstance(values, Mapping) or getattr(getattr(values, "dtype", None), "names", None):
+    if type(values) is dict or getattr(getattr(values, "dtype", None), "names", None):
         return pd.DataFrame(values)
     return values if isinstance(values, pd.DataFrame) else None
 

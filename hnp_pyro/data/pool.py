@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,14 @@ import numpy as np
 
 from hnp_pyro.contract import Kind
 from hnp_pyro.data.arrays import as_matrix, as_names
+from hnp_pyro.data.landmarks import find_landmarks
 from hnp_pyro.errors import InputError
-from hnp_pyro.files import atomic_write
+from hnp_pyro.files import atomic_write, check_output
 
 POOL_FORMAT = 1
 SPLITS = ("train", "val", "test")
 ONLY_TASK = ""  # the name of the task when none is given
 MAX_OUTPUTS = 256
-LANDMARKS = 64
 
 
 class Pool:
@@ -52,7 +51,8 @@ class Pool:
         self.task = as_names(ONLY_TASK if task is None else task, rows, "task")
         self.split = None if split is None else as_names(split, rows, "split")
         self.episode = None if episode is None else as_names(episode, rows, "episode")
-        self.window, self.source = window, dict(source or {})
+        self.window = window.item() if isinstance(window, np.number) else window
+        self.source = dict(source or {})
         if self.split is not None and (odd := np.setdiff1d(self.split, SPLITS)).size:
             raise InputError(f"split holds {str(odd[0])!r}; it may only hold train, val and test.")
         if y is None and (episode is not None or window is not None):
@@ -76,20 +76,12 @@ class Pool:
             digest.update(b"-" if column is None else np.ascontiguousarray(column).view(np.uint8).data)
         return digest.hexdigest()
 
-    def row_hashes(self) -> np.ndarray:
-        """A number for each row, from its task, its target and up to 16 of its inputs."""
-        from pandas import DataFrame, util
+    def landmarks(self) -> dict[str, Any]:
+        """JSON by which to know these rows in other data."""
+        return find_landmarks(self)
 
-        inputs = DataFrame(self.x[:, :: math.ceil(self.x.shape[1] / 16)].astype(np.float64))
-        rows = inputs.assign(y=self.y.reshape(len(self), -1)[:, 0], task=self.task)
-        return util.hash_pandas_object(rows, index=False).to_numpy()
-
-    def landmarks(self) -> list[str]:
-        """The hashes of a few rows, to know them by in other data. None, if rows repeat often enough by chance."""
-        distinct = np.unique(self.row_hashes())
-        return [str(each) for each in distinct[:LANDMARKS]] if len(distinct) > 0.95 * len(self) else []
-
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        check_output(Path(path), overwrite)
         targets = "label" if self.kind == "classification" else "y"
         optional = {"task": self.task, "split": self.split, "episode": self.episode, "window": self.window}
         # Damage to a zip's directory can hide its last entries. With the features last, that cannot pass unnoticed.

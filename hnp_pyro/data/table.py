@@ -22,6 +22,7 @@ class Table:
     name: str
     separator: str | None = None  # None where cells have types of their own, as in a data frame
     missing: Sequence[str] | None = None  # the user's codes for an empty input or target
+    is_file: bool = False
 
     @property
     def is_text(self) -> bool:

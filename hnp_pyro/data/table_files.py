@@ -60,7 +60,7 @@ def open_table(
         ) from error
     if len(table.cells) == 0:
         raise InputError(f"{path} has no rows below its header: add some.")
-    return replace(table, missing=missing)
+    return replace(table, missing=missing, is_file=True)
 
 
 def _read_parquet(path: Path) -> Table:

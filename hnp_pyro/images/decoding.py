@@ -6,17 +6,27 @@ Pillow decodes, as in torchvision's `ImageFolder`: `torchvision.io`'s own decode
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-# What Pillow raises for a file that is truncated, not an image, or past its limit of 179 million pixels.
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+# By EXIF orientation. `ImageOps.exif_transpose` also writes every other tag again, and fails on a camera's odd ones.
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_image(path: Path, least_size: int) -> Image.Image:
     """A large JPEG is decoded at a fraction of its size, but with no side under `least_size`."""
     with Image.open(path) as file:
         file.draft("RGB", (least_size, least_size))
-        image = ImageOps.exif_transpose(file)
+        file.load()  # which turns a TIFF upright itself
+        turn = UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+        image = file.copy() if turn is None else file.transpose(turn)
     if image.mode.startswith(("I", "F")):  # 16-bit or floating-point grey, which `convert` would clip
         pixels = np.nan_to_num(np.asarray(image, np.float32))
         # A 12-bit camera fills only part of its file's range, so the brightest pixel is taken as white.

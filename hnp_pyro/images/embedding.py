@@ -19,9 +19,8 @@ from tqdm import tqdm
 from hnp_pyro.data.pool import ONLY_TASK, Pool
 from hnp_pyro.devices import choose_device, from_every_process, join_processes
 from hnp_pyro.errors import InputError
-from hnp_pyro.files import atomic_write
+from hnp_pyro.files import atomic_write, check_output
 from hnp_pyro.images.backbones import Backbone, full_name, load_backbone
-from hnp_pyro.images.decoding import UNREADABLE
 from hnp_pyro.images.tree import list_labelled, list_queries
 
 CHUNK = 256  # images: the most work that an interruption loses, in each process
@@ -63,7 +62,7 @@ def embed(
     task, label, split = (None if column is None else column[kept] for column in listing[1:])
     pool = Pool(x, label=label, task=task, split=split, source={"backbone": name})
     if out and rank == 0:
-        pool.save(out)
+        pool.save(out, overwrite=overwrite)
     from_every_process(None)  # no process goes on before the pool is saved
     if parts:
         shutil.rmtree(parts, ignore_errors=True)
@@ -87,8 +86,7 @@ def embed_queries(
 def _parts_folder(out: Path, overwrite: bool) -> Path:
     if out.suffix != ".npz" or out.is_dir():
         raise InputError(f"A pool is a file whose name ends in .npz, which {out} is not.")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} already exists: choose another name, or pass --overwrite.")
+    check_output(out, overwrite)
     return out.with_name(f".{out.name}.parts")
 
 
@@ -124,9 +122,12 @@ def _embed_files(
 
 def _embed_chunk(backbone: Backbone, files: list[Path], bar: tqdm) -> Chunk:
     def read(path: Path) -> torch.Tensor | None:
-        with suppress(*UNREADABLE):
+        try:
             return backbone.read(path)
-        return None
+        except MemoryError:
+            raise
+        except Exception:  # on a damaged file, each of Pillow's many decoders fails in its own way
+            return None
 
     is_cpu, is_readable, rows = backbone.device.type == "cpu", [], []
     readers = ThreadPoolExecutor(torch.get_num_threads() if is_cpu else None)

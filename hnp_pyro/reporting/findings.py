@@ -18,7 +18,7 @@ from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.splits import split_pool
 from hnp_pyro.errors import InputError
 from hnp_pyro.evaluation import Estimate, Evaluation, Method, Trial, difference, plan_trial, reliability, score, table
-from hnp_pyro.files import atomic_write
+from hnp_pyro.files import atomic_write, check_output
 from hnp_pyro.reporting.borrowing import borrowing
 from hnp_pyro.reporting.page import render
 from hnp_pyro.storage import CONFIG
@@ -85,6 +85,7 @@ def report(
     episodes: int = 600,
     split: str | None = None,
     seed: int = 0,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> Report:
     """Score the model and the controls on the episodes of `evaluate`, and write the page and the numbers if asked."""
@@ -93,6 +94,8 @@ def report(
             raise InputError(f"{path} should end in {suffixes[0]}, so that no other kind of file is written over.")
     if json is not None and Path(json).name == CONFIG:
         raise InputError(f"{CONFIG} is the name of a saved model's own file: give the numbers another.")
+    for path in filter(None, [html, json]):
+        check_output(Path(path), overwrite)
     trial, ours = plan_trial(model, pool, ways, shots, episodes, split, seed), partial(Conditioned, model)
     shown = partial(tqdm, unit="episode", leave=False, disable=not progress, mininterval=0.5)
     methods = {MODEL: score(ours, shown(trial, MODEL), trial.description)}
@@ -124,6 +127,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list):
         return [_plain(each) for each in value]
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value
