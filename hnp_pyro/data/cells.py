@@ -65,6 +65,9 @@ def holds_numbers(column: pd.Series) -> bool:
         return False
     if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
         return True
+    with suppress(ValueError):  # clean columns take one pass
+        _floats(column.astype(TEXT))
+        return True
     counts = filled_cells(column).value_counts()
     values = counts.index.to_series()
     if len(values) <= FEW_VALUES and values.str.fullmatch(BAND).any() and not values.str.contains(r"\d[.,]\d").any():
@@ -102,7 +105,7 @@ def _floats(text: pd.Series) -> np.ndarray:
     return text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
 
 
-def label_blanks(column: pd.Series, is_text_file: bool) -> tuple[str, ...]:
+def label_blanks(column: pd.Series, may_write_na: bool) -> tuple[str, ...]:
     """What stands for a missing label. A column has one way to say so, and NA may be North America."""
     text = filled_cells(column, blanks=("",))
     is_word = text.str.lower().isin(NO_LABEL)
@@ -112,7 +115,7 @@ def label_blanks(column: pd.Series, is_text_file: bool) -> tuple[str, ...]:
         word = text[is_word].iloc[0]
         logger.warning("Column %r has empty cells, so %r is a class. If not, pass --missing.", column.name, word)
         return ("",)
-    if is_text_file and (is_unclear := text.str.lower().isin(NAME_OR_BLANK)).any():
+    if may_write_na and (is_unclear := text.str.lower().isin(NAME_OR_BLANK)).any():
         fix = f"pass --missing {text[is_unclear].iloc[0]} if it is missing, or --missing '' if it is a class"
         refuse(column, is_unclear, f"which could be a class or a missing label: {fix} (missing= in Python)")
     return tuple(word for word in NO_LABEL if word not in NAME_OR_BLANK)

@@ -63,7 +63,7 @@ class Columns:
             return y, ~np.isnan(y).any(1)
         with table.named_in_errors():
             column = table.measured(self.y[0])
-            blanks = ("",) if table.missing is not None else cells.label_blanks(column, table.is_text)
+            blanks = cells.label_blanks(column, may_write_na=table.is_text and "" not in (table.missing or ()))
             labels = cells.to_names(column, blanks=blanks)
         return labels, labels != ""
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 
-from hnp_pyro.data.cells import NUMBER, filled_cells, refuse
+from hnp_pyro.data.cells import NO_NUMBER, NUMBER, filled_cells, refuse
 
 MONTH = r"(?<![a-z])(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 DATE = re.compile(rf"\d[-/.]\d{{1,2}}[-/.]\d|^\d{{4}}-\d\d$|{MONTH}.*\d{{4}}\b", re.IGNORECASE)
@@ -37,16 +38,16 @@ def holds_times(column: pd.Series) -> bool:
 
 
 def holds_times_of_day(column: pd.Series) -> bool:
-    if types.is_numeric_dtype(column) or (first := _first_cells(column)).empty:
+    if types.is_numeric_dtype(column) or not (first := _first_cells(column)):
         return False
-    is_dotted = first.str.fullmatch(r"\d{1,2}\.\d\d\.\d\d").all()
-    # 10.03.04 may be a date, but no month is 00 or over 12.
-    is_no_date = first.str.contains(r"\.(?:00|1[3-9]|[2-5]\d)\.").any()
-    return bool(first.str.fullmatch(CLOCK).all() or (is_dotted and is_no_date))
+    if all(re.fullmatch(DOTTED_CLOCK, cell) for cell in first):
+        return any(not 1 <= int(cell.split(".")[1]) <= 12 for cell in first)  # else, like 10.03.04, they may be dates
+    return all(re.fullmatch(CLOCK, cell) for cell in first)
 
 
-def _first_cells(column: pd.Series) -> pd.Series:
-    return filled_cells(column[column.notna() & (column != "")].iloc[:1000]).dropna().iloc[:SAMPLED_CELLS]
+def _first_cells(column: pd.Series) -> list[str]:
+    texts = (str(cell).strip() for cell in column.dropna())
+    return list(islice((text for text in texts if text.lower() not in NO_NUMBER), SAMPLED_CELLS))
 
 
 def join_day_and_time(day: pd.Series, time: pd.Series) -> pd.Series:
