@@ -18,7 +18,7 @@ from hnp_pyro import short_cuts
 from hnp_pyro.data.synthetic import gp_pool
 from hnp_pyro.devices import reuse_freed_memory
 from hnp_pyro.model import PLATES
-from hnp_pyro.optim import FusedAdamW
+from hnp_pyro.training.optim import FusedAdamW
 
 WIDTH, QUERIES, NZ, NW = 512, 15, 5, 10
 

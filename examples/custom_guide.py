@@ -12,7 +12,7 @@ from hnp_pyro.data.synthetic import gp_pool
 
 
 class CorrelatedGuide(nn.Module):
-    """q(z | context, targets), in which a task's length scale, noise and amplitude can trade off."""
+    """q(z | context, targets), in which a task's scale and noise can trade off."""
 
     def __init__(self, diagonal: nn.Module, size: int) -> None:
         super().__init__()

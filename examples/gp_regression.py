@@ -13,7 +13,7 @@ from hnp_pyro.plots import draw_band
 GP, SHOTS = GaussianProcess(), 5
 
 
-def held_out_nll(model: hnp_pyro.Model, episodes: int = 100) -> tuple[float, float]:
+def held_out_nll(model: hnp_pyro.Model, episodes: int = 50) -> tuple[float, float]:
     """Per target point, for the model and for the exact GP, on functions that training never saw."""
     pool, ours, exact = gp_pool(episodes, seed=1), [], []
     is_context = np.arange(80) % 20 < SHOTS
@@ -58,11 +58,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="default: what fits in under a minute on two cores")
     args = parser.parse_args()
 
-    steps = args.steps or {"default": 500, "paper": 1500}[args.variant]
-    # Here the tasks always share their function, so the model need not prepare for one that does not.
-    model = hnp_pyro.train(gp_pool(4000), args.variant, steps=steps, shots=SHOTS, perturb=False)
-    if args.variant == "default":
-        model.w_prior.stranger_odds.zero_()
+    steps = args.steps or {"default": 200, "paper": 1500}[args.variant]
+    model = hnp_pyro.train(gp_pool(4000), args.variant, steps=steps, shots=SHOTS)
     print("NLL per point: HNP {:.2f}, exact GP {:.2f}".format(*held_out_nll(model)))
     draw_figure(model, np.random.default_rng(2)).savefig(args.out, dpi=110)
     print(f"Wrote {args.out}")

@@ -9,6 +9,7 @@ _HOMES = {
     "HNP": "model",
     "HNPClassifier": "estimators",
     "HNPRegressor": "estimators",
+    "Hyperprior": "parts.regression.hyperprior",
     "InputError": "errors",
     "Model": "contract",
     "Points": "episode",

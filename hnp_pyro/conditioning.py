@@ -13,7 +13,7 @@ from hnp_pyro.data.scaling import task_tokens
 from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
 
-MAX_TASKS, MAX_CLASSES = 256, 2000
+MAX_CLASSES = 2000
 MAX_DISTANCE = 1000  # of a regression context from the training inputs, in their standard deviations
 CHUNK = 2048  # padded query rows in memory at once
 
@@ -37,8 +37,8 @@ class Conditioned:
         self.names, self.task = np.unique(task, return_inverse=True)
         self.x, self.y = self._inputs(x).clone(), self._tensor(y).clone()
         self.classes = int(y.max()) + 1 if model.spec.kind == "classification" else 0
-        if len(self.names) > MAX_TASKS:
-            raise InputError(f"The context has {len(self.names):,} tasks; the limit is {MAX_TASKS}.")
+        if len(self.names) > self.model.max_tasks:
+            raise InputError(f"The context has {len(self.names):,} tasks; the limit is {self.model.max_tasks:,}.")
         if self.classes > MAX_CLASSES:
             raise InputError(f"The context has {self.classes:,} classes; the limit is {MAX_CLASSES:,}.")
         if not self.classes:
@@ -107,17 +107,20 @@ class Conditioned:
         slot = np.searchsorted(self.names, task).clip(max=len(self.names) - 1)
         has_context = self.names[slot] == task
         groups: list[tuple[Any, np.ndarray, np.ndarray]] = [(None, np.flatnonzero(has_context), slot[has_context])]
-        # Each task without context joins the others on its own, so that no query can affect another.
-        for name in sorted(set(task[~has_context])):
-            if name not in self._views:
-                self._views[name] = self._condition(np.append(self.names, name))
-            members = np.flatnonzero(task == name)
-            groups.append((name, members, np.full(len(members), len(self.names))))
-        for name, members, slots in (group for group in groups if len(group[1])):
-            places = _padded_rows(slots, len(self.names) + (name is not None))
-            rows, step = np.where(places < 0, -1, members[places]), max(16, CHUNK // len(places))
+        # Each task without context joins the others on its own, so that no query can affect another. Those that the
+        # model does not know by name are all alike.
+        strangers = np.flatnonzero(~has_context)
+        tokens = self._tokens(task[strangers]).cpu().numpy()
+        for token in np.unique(tokens).tolist():
+            members = strangers[tokens == token]
+            if token not in self._views:
+                self._views[token] = self._condition(np.append(self.names, task[members[0]]))
+            groups.append((token, members, np.full(len(members), len(self.names))))
+        for token, members, slots in (group for group in groups if len(group[1])):
+            places = _padded_rows(slots, len(self.names) + (token is not None))
+            rows, step = np.where(places < 0, -1, members[places]), max(4, CHUNK // len(places))
             for start in range(0, rows.shape[1], step):
-                yield self._views[name], rows[:, start : start + step]
+                yield self._views[token], rows[:, start : start + step]
 
     @torch.no_grad()
     def _condition(self, names: np.ndarray) -> tuple[Predictor, Any]:
@@ -127,13 +130,13 @@ class Conditioned:
     @torch.no_grad()
     def points(self, names: np.ndarray) -> tuple[Points, Any]:
         """The context as the model sees it, and the tasks' units. `names` is `self.names`, then any other tasks."""
-        tokens = task_tokens(self.model.spec.tasks, names).to(self.device)
+        tokens = self._tokens(names)
         units = self._units(names, tokens)
         rows = self._tensor(_padded_rows(self.task, len(names)))
         if self.classes:
-            y = self.y[rows].unsqueeze(-1) == torch.arange(self.classes, device=self.device)
+            y = (self.y[rows].unsqueeze(-1) == torch.arange(self.classes, device=self.device)).float()
         else:
-            y = (self.y[rows] - units.offset[:, None]) / units.scale[:, None]
+            y = ((self.y[rows] - units.offset[:, None]) / units.scale[:, None]).to(self.model.scaler.y_dtype)
         mask = (rows >= 0)[None]
         x = self._scaled(self.x, rows, units).mul_(mask[..., None])
         if not self.classes and (distance := float(x.abs().max())) > MAX_DISTANCE:
@@ -141,17 +144,22 @@ class Conditioned:
                 f"A context input lies {distance:.3g} standard deviations from the model's training data: give it in "
                 "the same units and from the same origin."
             )
-        return Points(x, (y * mask[..., None]).float(), mask, tokens[None]), units
+        return Points(x, y * mask[..., None], mask, tokens[None]), units
 
     @torch.no_grad()
     def beside(self, x: np.ndarray, task: np.ndarray) -> tuple[Points, Tensor, Tensor]:
         """The context and further rows, over the tasks of both: points, inputs [1, M, N, D] and row numbers [M, N]."""
         names = np.append(self.names, np.setdiff1d(task, self.names))
-        if len(names) > MAX_TASKS:
-            raise InputError(f"These rows and the context have {len(names):,} tasks; the limit is {MAX_TASKS}.")
+        if len(names) > self.model.max_tasks:
+            raise InputError(
+                f"These rows and the context have {len(names):,} tasks; the limit is {self.model.max_tasks:,}."
+            )
         (context, units), order = self.points(names), np.argsort(names)
         rows = self._tensor(_padded_rows(order[np.searchsorted(names[order], task)], len(names)))
         return context, self._scaled(self._inputs(x), rows, units) * (rows >= 0)[..., None], rows
+
+    def _tokens(self, names: Sequence[str] | np.ndarray) -> Tensor:
+        return task_tokens(self.model.spec.tasks, names).to(self.device)
 
     def _units(self, names: np.ndarray, tokens: Tensor) -> Any:
         return self.model.scaler.units(names, tokens, self.x, self.y, self._tensor(self.task))

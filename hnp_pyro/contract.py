@@ -78,6 +78,8 @@ class Model(nn.Module, ABC):
     """A Pyro model and guide over episodes of scaled rows, and a way to predict from a context alone."""
 
     scaler: Any  # from users' units to the model's; `build` fits and attaches it
+    max_tasks = 256  # in a context
+    format_version = 3  # that it is saved in
     built_as: dict[str, str]  # the class of each submodule, as its variant made it
 
     def __init__(self, spec: Spec, settings: Settings) -> None:

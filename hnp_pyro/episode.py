@@ -24,8 +24,14 @@ class Points:
     y: Tensor  # [B, M, N, O], one-hot for classes
     mask: Tensor  # [B, M, N]
     task: Tensor  # [B, M]: 1 + the task's place in `Spec.tasks`, or UNKNOWN_TASK
-    in_training: bool = False  # the rows are a training episode's, and not a context to predict from
+    inputs: Tensor = None  # type: ignore[assignment]  # x as it was before it became features
+    hypothesis: Any = None  # the one that made x and y, in a model that has several
+    warp: Any = None  # its map from the y given to this y
     _results: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.inputs is None:
+            object.__setattr__(self, "inputs", self.x)
 
     @classmethod
     def blank(cls, inputs: int, outputs: int, device: torch.device) -> "Points":
@@ -50,6 +56,11 @@ class Points:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_results": {}}
+
+    def by_column(self) -> "Points":
+        """Each target column as an episode of its own: [B x O, M, N, 1]."""
+        x, mask, task = (each.repeat_interleave(self.y.shape[-1], 0) for each in (self.x, self.mask, self.task))
+        return Points(x, self.y.movedim(-1, 1).flatten(0, 1)[..., None], mask, task)
 
     def join(self, other: "Points") -> "Points":
         """Each task's rows from both sets."""

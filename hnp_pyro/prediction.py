@@ -1,7 +1,7 @@
 """What every model returns for its queries."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from hnp_pyro.categorical import Softmax
+from hnp_pyro.distributions.warps import Warped
 
-BISECTIONS = 40
+BISECTIONS = 26
 QUANTILE_DRAWS = 2048
 
 
@@ -27,9 +28,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Prediction:
-    """The predictive distribution of each query row: an even mixture of components."""
+    """The predictive distribution of each query row: a mixture of components."""
 
     components: Distribution  # batch [S..., B, M, N], event [O]
+    weights: Tensor | None = None  # [..., B, 1, 1], for the last of the dimensions S. The others are mixed evenly
 
     @classmethod
     def of_classes(cls, probs: Tensor) -> "Prediction":
@@ -37,37 +39,79 @@ class Prediction:
         return cls(Softmax(probs.clamp_min(1e-30).log()[None]))
 
     @property
-    def _mixed(self) -> tuple[int, ...]:
-        return tuple(range(len(self.components.batch_shape) - 3))
-
-    @property
     def mean(self) -> Tensor:
         """[B, M, N, O]; for classes, their probabilities."""
-        return self.components.mean.mean(self._mixed)
+        return self._mix(self.components.mean)
 
     @property
     def stddev(self) -> Tensor:
-        return (self.components.variance + (self.components.mean - self.mean).square()).mean(self._mixed).sqrt()
+        return self._mix(self.components.variance + (self.components.mean - self.mean).square()).sqrt()
 
     def log_prob(self, y: Tensor) -> Tensor:
         """[B, M, N]"""
-        each = self.components.log_prob(y).flatten(0, -4)
+        each = self.components.log_prob(y)
+        each = (each + self._relative_weights.log()).flatten(0, -4)
         return each.logsumexp(0) - math.log(len(each))
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
-        """[levels, B, M, N, O], by bisection where the components have a CDF and by sampling otherwise."""
-        mean, stddev = self.mean, self.stddev
-        level = mean.new_tensor(levels)
-        columns = self.components.base_dist if isinstance(self.components, Independent) else self.components
-        if type(columns).cdf is Distribution.cdf:
-            with seeded(0, mean.device):
-                draws = columns.sample((max(1, QUANTILE_DRAWS // self.components.batch_shape[:-3].numel()),))
-            return draws.flatten(0, -5).quantile(level, dim=0)
-        level = level.reshape(-1, *[1] * mean.dim())
-        # Cantelli's inequality brackets every quantile.
-        low, high = mean - stddev * ((1 - level) / level).sqrt(), mean + stddev * (level / (1 - level)).sqrt()
-        for _ in range(BISECTIONS):
-            middle = (low + high) / 2
-            is_below = torch.stack([columns.cdf(each).mean(self._mixed) for each in middle]) < level
-            low, high = middle.where(is_below, low), high.where(is_below, middle)
-        return (low + high) / 2
+        """[levels, B, M, N, O], by bisection of the CDF."""
+        mean, stddev, cdf = self.mean, self.stddev, _cdf_of(self.components)
+        found = []
+        for level in levels:
+            # Cantelli's inequality brackets every quantile.
+            low, high = mean - stddev * math.sqrt((1 - level) / level), mean + stddev * math.sqrt(level / (1 - level))
+            for _ in range(BISECTIONS):
+                middle = (low + high) / 2
+                is_below = self._mix(cdf(middle)) < level
+                low, high = middle.where(is_below, low), high.where(is_below, middle)
+            found.append((low + high) / 2)
+        return torch.stack(found)
+
+    def _mix(self, values: Tensor) -> Tensor:
+        weighed = values if self.weights is None else values * self._relative_weights[..., None]
+        return weighed.mean(tuple(range(values.dim() - 4)))
+
+    @property
+    def _relative_weights(self) -> Tensor:
+        """Their mean is 1."""
+        return torch.tensor(1.0) if self.weights is None else self.weights * self.weights.shape[:-3].numel()
+
+
+def _cdf_of(rows: Distribution) -> Callable[[Tensor], Tensor]:
+    """Of each column on its own, and from draws where the distribution has none."""
+    if isinstance(rows, Warped):
+        of_base = _cdf_of(rows.base)
+        return lambda y: of_base(rows.warp.forward(y)[0])
+    columns = rows.base_dist if isinstance(rows, Independent) else rows
+    if type(columns).cdf is not Distribution.cdf:
+        return columns.cdf
+    with seeded(0, rows.mean.device):
+        draws = columns.sample((max(1, QUANTILE_DRAWS // rows.batch_shape[:-3].numel()),))
+    return lambda y: (draws <= y).to(y).mean(0)
+
+
+def as_columns(values: Tensor, columns: int) -> Tensor:
+    """[..., B x O, M, N, 1] to [..., B, M, N, O]."""
+    return values[..., 0].unflatten(-3, (-1, columns)).movedim(-3, -1)
+
+
+class ColumnPredictions(Prediction):
+    """Independent columns, each predicted as an episode of its own."""
+
+    def __init__(self, each: Prediction, columns: int) -> None:
+        super().__init__(each.components, each.weights)
+        self.each, self.columns = each, columns
+
+    @property
+    def mean(self) -> Tensor:
+        return as_columns(self.each.mean, self.columns)
+
+    @property
+    def stddev(self) -> Tensor:
+        return as_columns(self.each.stddev, self.columns)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self.each.log_prob(y.movedim(-1, 1).flatten(0, 1)[..., None]).unflatten(0, (-1, self.columns)).sum(1)
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        return as_columns(self.each.quantiles(levels), self.columns)

@@ -1,6 +1,7 @@
 """Eq. 3 by Monte Carlo, with a closed form for each step that its part declares exact.
 
 - A distribution with `from_noise(noise)` is a function of standard normal noise, so fixed, evenly spread noise serves.
+- One with `quadrature(count)` gives nodes and weights of its own.
 - A distribution over w with `project(features)` is Gaussian, so f = features . w is too, and w need not be drawn.
 - A likelihood with `marginal(mean, variance, z, context)` integrates a Gaussian f out.
 
@@ -14,15 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hnp_pyro.distributions.warps import Warped
 from hnp_pyro.episode import Points
-from hnp_pyro.prediction import Prediction, seeded
+from hnp_pyro.prediction import ColumnPredictions, Prediction, as_columns, seeded
 
+NEGLIGIBLE = 1e-6  # a hypothesis that is less probable is left out of the sum
 SAMPLED_W = 64  # at least this many draws of w for each z, where w has no closed form
 
 
 def linear(features: Tensor, w: Tensor) -> Tensor:
     """f = features . w: [B, M, N, F] and [..., B, M, O, F] give [..., B, M, N, O]."""
-    return torch.einsum("...bmof,bmnf->...bmon", w, features.to(w.dtype)).mT
+    return torch.einsum("...bmof,...bmnf->...bmon", w, features.to(w.dtype)).mT
 
 
 def declares(part: Any, method: str) -> bool:
@@ -41,8 +44,18 @@ def even_noise(count: int, size: int) -> Tensor:
     return noise / noise.square().mean(0).sqrt()
 
 
+def view_like(context: Points, points: Points) -> Points:
+    """The points as the context's hypothesis sees them."""
+    return points if context.hypothesis is None else context.hypothesis.view(points)
+
+
+def unwarped(rows: Any, points: Points) -> Any:
+    """From a distribution over the points' y to one over y as it was given."""
+    return rows if points.warp is None else Warped(rows, points.warp)
+
+
 class Predictive:
-    """The tasks' functions, given the context."""
+    """The tasks' functions, given the context. Hypotheses are summed over, and lie to the left of [B, M]."""
 
     def __init__(
         self,
@@ -50,18 +63,31 @@ class Predictive:
         z_prior: nn.Module,
         w_prior: nn.Module,
         likelihood: Any,
+        h_prior: Any,
         context: Points,
         z_samples: int,
         w_samples: int,
     ) -> None:
         self.features, self.z_prior, self.w_prior, self.likelihood = features, z_prior, w_prior, likelihood
-        self.context, self.w_samples, device = context, w_samples, context.x.device
+        self.w_samples, self.h_weights, z_weights, device = w_samples, None, None, context.x.device
+        if h_prior is not None:
+            probs = h_prior(context).probs.movedim(-1, 0)
+            weights, h = probs.topk(max(1, int((probs > NEGLIGIBLE).sum(0).max())), 0)
+            context, self.h_weights = h_prior.given(h, context), (weights / weights.sum(0))[..., None]
+        self.context, self.tasks = context, context.x.shape[:-2]
         over_z = z_prior(context)
-        if declares(over_z, "from_noise"):
-            self.z = over_z.from_noise(even_noise(z_samples, over_z.event_shape[0]).to(device)[:, None, None])
+        if declares(over_z, "quadrature"):
+            self.z, z_weights = over_z.quadrature(z_samples)
+        elif declares(over_z, "from_noise"):
+            noise = even_noise(z_samples, over_z.event_shape[0]).to(device)
+            self.z = over_z.from_noise(noise[(slice(None), *[None] * len(self.tasks))])
         else:
             with seeded(0, device):
-                self.z = over_z.expand(context.task.shape).sample((4 * z_samples,))
+                self.z = over_z.expand(self.tasks).sample((4 * z_samples,))
+        self.weights = self.h_weights
+        if z_weights is not None:
+            z_weights = z_weights.view(-1, *[1] * (len(self.tasks) + 1))
+            self.weights = z_weights if self.h_weights is None else z_weights * self.h_weights
         self.over_w = w_prior(self.z, context)
         self.w: Tensor | None = None
         if not declares(self.over_w, "project"):
@@ -70,33 +96,61 @@ class Predictive:
 
     @torch.inference_mode()
     def __call__(self, x: Tensor) -> Prediction:
-        features = self.features(x, self.context.task)
-        if self.w is not None:
-            return Prediction(self.likelihood(linear(features, self.w), self.z, self.context))
-        mean, variance = self.over_w.project(features)
-        if declares(self.likelihood, "marginal"):
-            return Prediction(self.likelihood.marginal(mean, variance, self.z, self.context))
-        f = torch.addcmul(mean.mT.contiguous(), variance.mT.sqrt(), self._output_noise(mean)).mT
-        return Prediction(self.likelihood(f, self.z, self.context))
+        query = self._query(x)
+        return Prediction(unwarped(self._rows(query.x), query), self.weights)
 
     @torch.no_grad()
     def sample_functions(self, x: Tensor, count: int, seed: int) -> Tensor:
         """[count, B, M, N, O] draws of f, without observation noise. Each task's rows share one z and one w."""
-        features, draws = self.features(x, self.context.task), []
+        query, draws = self._query(x), []
+        # A view of the context that is dropped afterwards, so that it does not keep every batch's posterior.
+        context = replace(self.context)
         with seeded(seed, x.device):
-            over_z = self.z_prior(self.context).expand(self.context.task.shape)
+            over_z = self.z_prior(context).expand(self.tasks)
             for start in range(0, count, len(self.z)):
                 z = over_z.sample((min(len(self.z), count - start),))
-                # A fresh view of the context, so that it does not keep every batch's posterior.
-                over_w = self.w_prior(z, replace(self.context))
-                draws.append(linear(features, over_w.expand(z.shape[:-1]).sample()))
+                f = linear(query.x, self.w_prior(z, context).expand(z.shape[:-1]).sample())
+                if self.h_weights is not None:
+                    h = self.h_weights.flatten(1).T.multinomial(len(z), replacement=True).T
+                    f = query.warp.inverse(f).take_along_dim(h[:, None, :, None, None, None], 1)[:, 0]
+                draws.append(f)
         return torch.cat(draws)
+
+    def _query(self, x: Tensor) -> Points:
+        blank = x.new_zeros(*x.shape[:-1], 1)
+        points = Points(self.features(x, self.context.task), blank, blank[..., 0] == 0, self.context.task, inputs=x)
+        return view_like(self.context, points)
+
+    def _rows(self, features: Tensor) -> Any:
+        if self.w is not None:
+            return self.likelihood(linear(features, self.w), self.z, self.context)
+        mean, variance = self.over_w.project(features)
+        if declares(self.likelihood, "marginal"):
+            return self.likelihood.marginal(mean, variance, self.z, self.context)
+        f = torch.addcmul(mean.mT.contiguous(), variance.mT.sqrt(), self._output_noise(mean)).mT
+        return self.likelihood(f, self.z, self.context)
 
     def _output_noise(self, mean: Tensor) -> Tensor:
         """[Nw, Nz, B, 1, O, 1]. Outputs take their noise in an order set by their rows, not by their names."""
         z_samples, outputs = len(self.z), mean.shape[-1]
         noise = even_noise(self.w_samples * z_samples, outputs).to(mean).reshape(self.w_samples, z_samples, outputs)
+        if self.h_weights is not None:  # there is one output
+            return noise[..., None, None, None, None]
         return noise[..., self.context.once(_output_ranks)][:, :, :, None, :, None]
+
+
+class ByColumn:
+    """A `Predictive` whose episodes are the columns of other episodes, as a predictor of those."""
+
+    def __init__(self, predictive: Predictive, columns: int) -> None:
+        self.predictive, self.columns = predictive, columns
+
+    def __call__(self, x: Tensor) -> ColumnPredictions:
+        return ColumnPredictions(self.predictive(x.repeat_interleave(self.columns, 0)), self.columns)
+
+    def sample_functions(self, x: Tensor, count: int, seed: int) -> Tensor:
+        draws = self.predictive.sample_functions(x.repeat_interleave(self.columns, 0), count, seed)
+        return as_columns(draws, self.columns)
 
 
 def _output_ranks(context: Points) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hnp_pyro.conditioning import Conditioned, Summary
 from hnp_pyro.contract import Model
-from hnp_pyro.data.scaling import TargetUnits, task_tokens
+from hnp_pyro.data.scaling import TargetUnits
 from hnp_pyro.data.splits import group_rows
 from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
@@ -38,7 +38,7 @@ class Sliding(Conditioned):
         self.time = self.series[0][:, 0]
         model.check_targets(y.shape[1])
         self._units_by_name: dict[str, TargetUnits] = {}
-        units = self._units(self.names, task_tokens(model.spec.tasks, self.names).to(self.device))
+        units = model.scaler.series_units(self.names, self._tokens(self.names), self.x, self.y, self._tensor(self.task))
         for name, offset, scale in zip(self.names, *units):
             self._units_by_name[name] = TargetUnits(offset[None], scale[None])
 
@@ -105,17 +105,19 @@ class Sliding(Conditioned):
 
     def _units_of(self, names: np.ndarray) -> TargetUnits:
         for name in set(names) - set(self._units_by_name):
-            tokens, none = task_tokens(self.model.spec.tasks, [name]).to(self.device), self._tensor(self.task[:0])
-            self._units_by_name[name] = self.model.scaler.units([name], tokens, self.x[:0], self.y[:0], none)
+            tokens, none = self._tokens([name]), self._tensor(self.task[:0])
+            self._units_by_name[name] = self.model.scaler.series_units([name], tokens, self.x[:0], self.y[:0], none)
         return TargetUnits(*map(torch.cat, zip(*(self._units_by_name[name] for name in names))))
 
     def _without_context(self, task: np.ndarray, summary: Summary) -> np.ndarray:
-        """A standard normal in each row's own units. Every row stands as a task of its own."""
+        """A normal with the task's usual level and spread. Every row stands as a task of its own."""
         names, which = np.unique(task, return_inverse=True)
         units = TargetUnits(*(part[self._tensor(which)] for part in self._units_of(names)))
-        zeros = torch.zeros_like(units.offset, dtype=torch.float32)[None, None, :, None]
-        usual, rows = Prediction(Normal(zeros, 1.0).to_event(1)), torch.arange(len(task), device=self.device)[:, None]
-        return summary(lambda x: usual, zeros[0], rows, units)[:, 0].cpu().numpy()
+        mean, std = (
+            part[None, None, self._tensor(which), None] for part in self.model.scaler.usual(self._tokens(names))
+        )
+        usual, rows = Prediction(Normal(mean, std).to_event(1)), torch.arange(len(task), device=self.device)[:, None]
+        return summary(lambda x: usual, mean[0], rows, units)[:, 0].cpu().numpy()
 
 
 class _Window(Conditioned):

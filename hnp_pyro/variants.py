@@ -1,6 +1,7 @@
 """Building a model for a pool, by a variant's name or from a user's own function."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
 from inspect import signature
 from numbers import Real
 from types import NoneType, UnionType
@@ -29,6 +30,7 @@ from hnp_pyro.data.scaling import RegressionScaler, known_tasks
 from hnp_pyro.data.sphere import SphereScaler
 from hnp_pyro.data.splits import Split, split_pool
 from hnp_pyro.errors import InputError
+from hnp_pyro.parts.regression.hyperprior import Hyperprior
 from hnp_pyro.prediction import seeded
 
 Builder = Callable[..., Model]  # a function or class, called with a `Spec` and keyword options
@@ -52,7 +54,6 @@ SCALERS: dict[str, Any] = {"classification": SphereScaler, "regression": Regress
 JSON_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 DEFAULT_WAYS = 5
 MAX_KNOWN_TASKS = 1000
-UNTRAINED_WAVES = 64, 192  # for one input and for more; without training they cannot move to where they are needed
 
 
 def find_variant(name: str, custom: Iterable[Builder] = ()) -> Builder:
@@ -99,7 +100,8 @@ def assemble(builder: Builder, spec: Spec, scaler: nn.Module, record: Record, se
     check_options(builder, record.options)
     with seeded(seed, torch.device("cpu")):
         model = builder(spec, **record.options)
-    model.scaler, model.record = scaler, record
+    model.scaler = model.scaler.become(scaler) if hasattr(model, "scaler") else scaler
+    model.record = record
     model.built_as = structure(model)
     return model
 
@@ -116,7 +118,7 @@ def build(
     builder = find_variant(variant) if isinstance(variant, str) else variant
     name = next((name for name, known in VARIANTS.items() if known is builder), None) or custom_name(builder)
     split = split_pool(data) if isinstance(data, Pool) else data
-    pool, tasks = split.train, known_tasks(split.train)
+    pool, tasks = split.train, () if split.has_new_groups else known_tasks(split.train)
     if len(tasks) > MAX_KNOWN_TASKS:
         raise InputError(f"The data has {len(tasks):,} tasks; the limit is {MAX_KNOWN_TASKS:,}. Check the task column.")
     if pool.kind == "classification":
@@ -125,15 +127,17 @@ def build(
     else:
         outputs = pool.y.shape[1]
     scaler = SCALERS[pool.kind].fit(pool, tasks)
-    record = Record(name, dict(options or {}), pool.source)
+    record = Record(name, {key: _as_json(value) for key, value in (options or {}).items()}, pool.source)
     return assemble(builder, Spec(pool.kind, scaler.width, outputs, tasks), scaler, record, seed)
 
 
+def _as_json(option: Any) -> Any:
+    return asdict(option) if isinstance(option, Hyperprior) else option
+
+
 def untrained_prior(context: Pool) -> Model:
-    """The default variant's closed forms alone, scaled to the given rows."""
+    """The default variant with no training on these rows: pretrained regression, or classification's closed forms."""
     scaler = SCALERS[context.kind].fit(context, ())
-    options: dict[str, Any] = {"transformers": False}
-    if context.kind == "regression":
-        options["waves"] = UNTRAINED_WAVES[scaler.width > 1]
+    options: dict[str, Any] = {"learned": 0} if context.kind == "regression" else {"transformers": False}
     outputs = context.y.shape[1] if context.kind == "regression" else len(np.unique(context.y))
     return assemble(default, Spec(context.kind, scaler.width, outputs), scaler, Record("default", options))

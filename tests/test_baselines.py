@@ -8,13 +8,14 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 
 import hnp_pyro
-from hnp_pyro import InputError, training
+from hnp_pyro import InputError
 from hnp_pyro.baselines.fitting import descend
 from hnp_pyro.cli import main
 from hnp_pyro.conditioning import Conditioned
 from hnp_pyro.contract import Settings
 from hnp_pyro.evaluation import draw_episodes
 from hnp_pyro.model import PLATES
+from hnp_pyro.training import validation
 
 NEURAL_PROCESSES = ["cnp", "np", "anp", "tnp-d"]
 META_LEARNERS = [*NEURAL_PROCESSES, "maml", "protonet", "dgp"]
@@ -34,7 +35,7 @@ ABLATIONS = [
 
 @pytest.fixture(autouse=True)
 def brief_validation(monkeypatch):
-    monkeypatch.setattr(training, "VALIDATION_EPISODES", 4)
+    monkeypatch.setattr(validation, "VALIDATION_EPISODES", 4)
 
 
 def episode_of(pool):

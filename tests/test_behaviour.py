@@ -13,7 +13,6 @@ from sklearn.preprocessing import StandardScaler
 import hnp_pyro
 from hnp_pyro import HNPClassifier, HNPRegressor
 from hnp_pyro.data.synthetic import GaussianProcess, camera_pool
-from hnp_pyro.parts.regression.evidence import LENGTH, NOISE
 
 GRID = np.linspace(-2, 2, 41)
 
@@ -126,37 +125,6 @@ def test_tasks_never_seen_in_training(cameras):
     model, context, query = cameras
     classifier = HNPClassifier(model).fit(context.x, context.y, np.char.add("new ", context.task))
     assert classifier.score(query.x, query.y, task=np.char.add("new ", query.task)) > 0.6
-
-
-@pytest.fixture
-def noiseless_model(pools):
-    """Stands for a model that has learned that there is never any noise."""
-    model = hnp_pyro.build(pools["regression"])
-    model.w_prior.sharing.task_head[-1].bias.data[NOISE] = -6
-    return model
-
-
-def test_noise_beyond_training_widens_the_band(noiseless_model):
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-2, 2, 200)
-    _, std = HNPRegressor(noiseless_model).fit(x, np.sin(x) + 0.5 * rng.normal(size=200)).predict(GRID, return_std=True)
-    assert np.median(std) == pytest.approx(0.5, rel=0.2)
-
-
-def test_a_few_rows_that_look_smooth_do_not_overrule_a_wiggly_model(pools):
-    model = hnp_pyro.build(pools["regression"])
-    model.w_prior.sharing.task_head[-1].bias.data[LENGTH] = -3.5
-    x = np.linspace(-2, 2, 7)
-    _, std = HNPRegressor(model).fit(x, x / 4).predict(x[1:] - 1 / 3, return_std=True)
-    assert std.min() > 0.2
-
-
-def test_many_smooth_rows_do(pools):
-    model = hnp_pyro.build(pools["regression"])
-    model.w_prior.sharing.task_head[-1].bias.data[NOISE] = 5
-    x = np.linspace(-2, 2, 100)
-    _, std = HNPRegressor(model).fit(x, np.sin(x)).predict(GRID, return_std=True)
-    assert std.max() < 0.03
 
 
 def test_a_known_task_in_new_units_is_rescaled(pools):

@@ -30,6 +30,7 @@ def test_links_lead_to_files(page):
     ("command", "printed"),
     [
         ("gp_regression.py --steps 5 --out figure.png", "exact GP -1."),
+        ("new_group.py figure.png", "It reached"),
         ("classification.py --steps 5", "% correct"),
         ("custom_prior.py 2", "95% coverage"),
         ("custom_guide.py 2", "95% coverage"),

@@ -5,17 +5,18 @@ from dataclasses import replace
 import pyro
 import pytest
 import torch
+from conftest import KINDS
 from pyro import poutine
 from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch import nn
-from torch.distributions import Categorical, MultivariateNormal, Normal, kl_divergence
+from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 import hnp_pyro
 from hnp_pyro import short_cuts
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.model import PLATES
 from hnp_pyro.parts.attention import TokenBlock
-from hnp_pyro.parts.gaussians import ConditionedNormal, DiagonalNormal, Readings
 from hnp_pyro.parts.paper import RegressionRows
 
 NZ, NW = 3, 4
@@ -26,12 +27,19 @@ def latent_draws(model, episode, kl_weight):
     pyro.set_rng_seed(0)
     with pyro.plate("particles", NZ, dim=-PLATES - 1):
         trace = poutine.trace(model.guide).get_trace(episode, NW, kl_weight)
-    return trace.nodes["z"]["value"][:, 0], trace.nodes["w"]["value"]
+    h = trace.nodes["h"]["value"][:, 0] if "h" in trace else None
+    return h, trace.nodes["z"]["value"][:, 0], trace.nodes["w"]["value"]
 
 
-def equation_4(model, episode, z, w, kl_weight, divergence):
-    context, target, total = model.embed(episode.context), model.embed(episode.target), 0.0
+def equation_4(model, episode, h, z, w, kl_weight, divergence):
+    embedded, total = (model.embed(episode.context), model.embed(episode.target)), 0.0
     for i in range(NZ):
+        context, target = embedded
+        if h is not None:
+            total = total - kl_weight * divergence(model.h_guide(*embedded), model.h_prior(context), h[i]).sum() / NZ
+            total = total + model.h_prior.log_evidence(context).sum() / NZ
+            context = model.h_prior.given(h[i], context)
+            target = context.hypothesis.view(target)
         kl = divergence(model.z_guide(context, target), model.z_prior(context), z[i])
         fit = 0.0
         for j in range(NW):
@@ -41,6 +49,7 @@ def equation_4(model, episode, z, w, kl_weight, divergence):
                 rows = Categorical(logits=f).log_prob(target.y.argmax(-1))
             else:
                 rows = Normal(f, model.likelihood.noise(z[i], context)[:, :, None]).log_prob(target.y).sum(-1)
+                rows = rows + (0 if h is None else target.warp.forward(episode.target.y)[1].log().sum(-1))
             fit = fit + (rows * target.mask).sum(-1) / NW
         total = total + ((fit - kl_weight * kl) * episode.weight * target.mask.any(-1)).sum() / NZ
     return total
@@ -51,8 +60,8 @@ def test_trace_elbo_and_its_gradient_are_equation_4(jittered, pools, kind, varia
     model = jittered(kind, variant)
     episode = next(hnp_pyro.episodes(model, pools[kind], batch=2))
     episode = replace(episode, weight=torch.linspace(0.5, 2, episode.target.task.shape[1]))
-    z, w = latent_draws(model, episode, kl_weight)
-    expected = equation_4(model, episode, z, w, kl_weight, lambda q, p, value: q.log_prob(value) - p.log_prob(value))
+    latent = latent_draws(model, episode, kl_weight)
+    expected = equation_4(model, episode, *latent, kl_weight, lambda q, p, value: q.log_prob(value) - p.log_prob(value))
 
     pyro.set_rng_seed(0)
     elbo = Trace_ELBO(NZ, PLATES, vectorize_particles=True)
@@ -60,7 +69,9 @@ def test_trace_elbo_and_its_gradient_are_equation_4(jittered, pools, kind, varia
     assert loss.item() == pytest.approx(-expected.item(), rel=1e-3)
 
     def gradient(value):
-        parts = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+        parts = torch.autograd.grad(
+            value, [each for each in model.parameters() if each.requires_grad], materialize_grads=True
+        )
         return torch.cat([part.flatten() for part in parts])
 
     ours, by_hand = gradient(-loss), gradient(expected)
@@ -159,26 +170,6 @@ def test_a_part_that_mixes_rows_never_shows_the_prior_the_targets(jittered, pool
     assert_close(model.z_prior(context).loc, model.z_prior(replace(context)).loc)
 
 
-@pytest.mark.parametrize("rows", [3, 20])
-def test_conditioned_normal_is_the_textbook_posterior(rows):
-    torch.manual_seed(0)
-    centre, spread, shift = torch.rand(3, 1, 1, 1, 6, dtype=torch.float64) + 0.2
-    design, y = torch.randn(rows, 6, dtype=torch.float64), torch.randn(rows, dtype=torch.float64)
-    readings = Readings(design[None, None, None], y - centre @ design.T).compressed()
-    ours = ConditionedNormal(centre, spread, readings).recentred(shift).widened(torch.full((1, 1, 1, 1), 0.75))
-
-    covariance = torch.linalg.inv(torch.diag(1 / spread.flatten()) + design.T @ design)
-    mean = covariance @ (((centre + shift) / spread).flatten() + design.T @ y)
-    covariance *= 0.75**2
-    draws = ours.sample((40_000,)).reshape(-1, 6)
-    assert_close(draws.mean(0), mean, atol=0.02, rtol=0)
-    assert_close(draws.T.cov(), covariance, atol=0.02, rtol=0)
-    expected = MultivariateNormal(mean, covariance).log_prob(draws[:9])
-    assert_close(ours.log_prob(draws[:9, None, None, None]).flatten(), expected)
-    projected = [part.flatten() for part in ours.project(design[None, None])]
-    assert_close(projected, [design @ mean, (design @ covariance @ design.T).diagonal()])
-
-
 def test_the_conjugate_guide_is_exact_so_w_adds_no_variance(jittered, pools):
     model = jittered("regression")
     episode = next(hnp_pyro.episodes(model, pools["regression"], batch=2))
@@ -191,6 +182,7 @@ def test_the_conjugate_guide_is_exact_so_w_adds_no_variance(jittered, pools):
     assert log_ratio.std(0).max() < 1e-4
 
 
+@pytest.mark.parametrize(("kind", "variant"), [("classification", "default"), *[(kind, "paper") for kind in KINDS]])
 def test_z_sees_only_its_own_task_and_w_sees_them_all(jittered, pools, kind, variant):
     model = jittered(kind, variant)
     context = model.embed(next(hnp_pyro.episodes(model, pools[kind], batch=1, shots=3, perturb=False)).context)

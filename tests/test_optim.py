@@ -2,8 +2,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from hnp_pyro.muon import ADAM_STEP, hidden_matrices
-from hnp_pyro.optim import FusedAdamW
+from hnp_pyro.training.muon import ADAM_STEP, hidden_matrices
+from hnp_pyro.training.optim import FusedAdamW
 
 
 def network_and_optimiser():

@@ -12,9 +12,9 @@ from torch import nn
 
 import hnp_pyro
 from hnp_pyro import Episode, Points
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.model import PLATES
 from hnp_pyro.parts.families import FlowFamily, LowRankFamily, StudentTFamily
-from hnp_pyro.parts.gaussians import DiagonalNormal
 from hnp_pyro.parts.likelihoods import GaussianLikelihood, StudentTLikelihood
 from hnp_pyro.prediction import Prediction
 
@@ -137,8 +137,9 @@ def test_estimators_agree_with_monte_carlo_from_the_model(jittered, pools, kind,
     else:
         rows = pool.take(pool.episode == "0")
         tokens = [1 + model.spec.tasks.index(name) for name in rows.task]
-        offset, scale = model.scaler.y_offset[tokens], model.scaler.y_scale[tokens]
-        x, y = model.scaler(torch.tensor(rows.x)), ((torch.tensor(rows.y) - offset) / scale).float()
+        x, y, each = torch.tensor(rows.x), torch.tensor(rows.y), torch.arange(len(rows))
+        offset, scale = model.scaler.units(rows.task, torch.tensor(tokens), x, y, each)
+        x, y = model.scaler(x), ((y - offset) / scale).to(model.scaler.y_dtype)
     by_task = np.stack([np.flatnonzero(rows.task == name) for name in model.spec.tasks])
     context, query = by_task[None, :, ::2], by_task[None, :, 1::8]
     tasks = torch.arange(1, len(by_task) + 1)[None]

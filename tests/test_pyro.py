@@ -62,16 +62,18 @@ def test_predictive_draws_y(setting, parallel):
 def test_handlers_fix_z(setting):
     model, episode = setting
     z = torch.ones(*episode.context.task.shape, model.z_size)
-    expected = model.w_prior(z, model.embed(episode.context)).mean
+    context, h = model.embed(episode.context), torch.ones(1, 1).long()
+    expected = model.w_prior(z, model.h_prior.given(h, context) if model.h_prior else context).mean
     for handler in (poutine.condition, poutine.do):
-        trace = poutine.trace(handler(model.model, data={"z": z})).get_trace(episode)
+        trace = poutine.trace(handler(model.model, data={"h": h, "z": z})).get_trace(episode)
         torch.testing.assert_close(trace.nodes["w"]["fn"].mean[0], expected)
 
 
 def test_the_graph_is_figure_2(setting):
     model, episode = setting
     parents = get_model_relations(model.model, (episode,))["sample_sample"]
-    assert parents["z"] == [] and parents["w"] == ["z"] and "w" in parents["y"]
+    shared = ["h"] if model.h_prior else []
+    assert parents["z"] == shared and sorted(parents["w"]) == [*shared, "z"] and "w" in parents["y"]
     assert "w -> y" in pyro.render_model(model.model, (episode,)).source
 
 

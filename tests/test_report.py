@@ -10,13 +10,14 @@ import pytest
 from scipy import stats
 
 import hnp_pyro
-from hnp_pyro import InputError, Pool, controls, training
+from hnp_pyro import InputError, Pool, controls
 from hnp_pyro.cli import main
 from hnp_pyro.contract import Settings
 from hnp_pyro.data.synthetic import GaussianProcess, gp_pool
 from hnp_pyro.evaluation import Rows, difference, draw_episodes, held_out_rows, plan_trial, reliability, score
 from hnp_pyro.reporting import findings
 from hnp_pyro.reporting.borrowing import borrowing
+from hnp_pyro.training import validation
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +131,7 @@ def test_a_report_is_not_written_over_the_data(pools, jittered, tmp_path):
 
 
 def test_training_rows_are_scored_only_when_asked_for(monkeypatch):
-    monkeypatch.setattr(training, "VALIDATION_EPISODES", 1)
+    monkeypatch.setattr(validation, "VALIDATION_EPISODES", 1)
     pool = gp_pool(20)
     model = hnp_pyro.train(pool, steps=0, batch=1, progress=False)
     assert len(held_out_rows(model, pool)[0]) == len(pool) // 10

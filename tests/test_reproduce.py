@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import hnp_pyro
-from hnp_pyro import InputError, Pool, training
+from hnp_pyro import InputError, Pool
 from hnp_pyro.baselines.protonet import ProtoNet
 from hnp_pyro.cli import main
 from hnp_pyro.data.synthetic import camera_pool
@@ -16,13 +16,14 @@ from hnp_pyro.reproduction import gp_benchmark, lab
 from hnp_pyro.reproduction.experiments import EXPERIMENTS
 from hnp_pyro.reproduction.presets import PRESETS, load_pool
 from hnp_pyro.reproduction.published import PUBLISHED
+from hnp_pyro.training import validation
 
 BRIEF = {"budget": 0.001, "episodes": 2, "progress": False}
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(training, "VALIDATION_EPISODES", 2)
+    monkeypatch.setattr(validation, "VALIDATION_EPISODES", 2)
     monkeypatch.setattr(gp_benchmark, "TRAINING_FUNCTIONS", 20)
     monkeypatch.setattr(gp_benchmark, "TEST_FUNCTIONS", 5)
     monkeypatch.setattr(lab, "WARM_UP", 0)
@@ -40,7 +41,7 @@ def trained(monkeypatch):
 
     def train(pool, model, **keywords):
         runs.append((model.record.variant, keywords.get("ways"), keywords.get("shots")))
-        return training.train(pool, model, **keywords)
+        return hnp_pyro.train(pool, model, **keywords)
 
     monkeypatch.setattr(lab, "train", train)
     return runs

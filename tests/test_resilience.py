@@ -13,20 +13,22 @@ import torch
 from pictures import tiny_backbone, write_tree
 
 import hnp_pyro
-from hnp_pyro import InputError, checkpoint, training
+from hnp_pyro import InputError
 from hnp_pyro.cli import main
+from hnp_pyro.data.batches import Batches
 from hnp_pyro.errors import DivergedError
 from hnp_pyro.images import embedding
 from hnp_pyro.storage import get_weights
+from hnp_pyro.training import checkpoint, loop, validation
 
 SHORT = ["--steps", "6", "--batch", "1", "--z-samples", "1", "--w-samples", "1"]
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(training, "VALIDATION_EPISODES", 2)
-    monkeypatch.setattr(training, "MIN_STEPS_BETWEEN", 2)
-    monkeypatch.setattr(training, "WATCHED_STEPS", 4)
+    monkeypatch.setattr(validation, "VALIDATION_EPISODES", 2)
+    monkeypatch.setattr(loop, "MIN_STEPS_BETWEEN", 2)
+    monkeypatch.setattr(loop, "WATCHED_STEPS", 4)
     monkeypatch.setattr(checkpoint.Progress, "is_due", True)
 
 
@@ -42,16 +44,16 @@ def contents(folder):
 
 def press_ctrl_c(monkeypatch, at):
     """Once, after that step has changed the weights and before it is counted."""
-    step, pressed = training._step, []
+    step, pressed = loop.Run._step, []
 
-    def interrupted(*args):
-        loss = step(*args)
-        if args[3] == at and not pressed:
+    def interrupted(run, rng):
+        loss = step(run, rng)
+        if run.state.step == at and not pressed:
             pressed.append(at)
             signal.default_int_handler(signal.SIGINT, None)
         return loss
 
-    monkeypatch.setattr(training, "_step", interrupted)
+    monkeypatch.setattr(loop.Run, "_step", interrupted)
 
 
 @pytest.mark.parametrize(("kind", "variant"), [("regression", "default"), ("classification", "paper")])
@@ -67,8 +69,9 @@ def test_ctrl_c_then_resume_equals_an_unbroken_run(pools, kind, variant, tmp_pat
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
-from hnp_pyro import checkpoint, cli, training
-training.VALIDATION_EPISODES = training.MIN_STEPS_BETWEEN = 2
+from hnp_pyro import cli
+from hnp_pyro.training import checkpoint, loop, validation
+validation.VALIDATION_EPISODES = loop.MIN_STEPS_BETWEEN = 2
 checkpoint.Progress.is_due, writes = True, iter(range(9))
 os.fsync = lambda file: next(writes) == 4 and os.kill(os.getpid(), signal.SIGKILL)
 cli.main(sys.argv[1:])
@@ -113,7 +116,7 @@ def test_a_diverging_run_stops_and_keeps_its_best_weights(pools, kind, learning_
 
 
 def test_one_overflowing_step_is_skipped(pools, monkeypatch):
-    draw, calls = training.Batches.draw, iter(range(99))
+    draw, calls = Batches.draw, iter(range(99))
 
     def spoilt(self, rng):
         episode = draw(self, rng)
@@ -121,7 +124,7 @@ def test_one_overflowing_step_is_skipped(pools, monkeypatch):
             episode.target.x.fill_(torch.nan)
         return episode
 
-    monkeypatch.setattr(training.Batches, "draw", spoilt)
+    monkeypatch.setattr(Batches, "draw", spoilt)
     curve = hnp_pyro.train(pools["classification"], steps=4, batch=1, progress=False).record.training["curve"]
     assert curve[-1]["val_nll"] < 2 * curve[0]["val_nll"] and curve[-1]["val_nll"] != curve[-2]["val_nll"]
 
@@ -130,19 +133,20 @@ ON_EACH_RANK = """
 import os, sys
 import safetensors.torch
 import hnp_pyro
-from hnp_pyro import cli, training
+from hnp_pyro import cli
+from hnp_pyro.training import loop, validation
 from hnp_pyro.images import embedding
 from hnp_pyro.storage import get_weights
 
-embedding.CHUNK, training.VALIDATION_EPISODES, rank = 5, 2, int(os.environ["RANK"])
+embedding.CHUNK, validation.VALIDATION_EPISODES, rank = 5, 2, int(os.environ["RANK"])
 assert cli.main(["embed", "tree", "--backbone", sys.argv[1], "--out", "pool.npz"]) == 0
-pool, keep_best = hnp_pyro.read_pool("pool.npz"), training.set_weights
+pool, keep_best = hnp_pyro.read_pool("pool.npz"), loop.set_weights
 
 def keep_last_too(model, best):
     safetensors.torch.save_file(get_weights(model), f"last-{rank}")
     keep_best(model, best)
 
-training.set_weights = keep_last_too
+loop.set_weights = keep_last_too
 hnp_pyro.train(pool, hnp_pyro.build(pool, seed=rank), steps=3, batch=1, out=f"model-{rank}")
 """
 

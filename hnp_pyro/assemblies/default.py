@@ -1,21 +1,40 @@
 """The `default` variant."""
 
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
 from torch import nn
 
+from hnp_pyro.assemblies.regression import regression
 from hnp_pyro.contract import Settings, Spec
 from hnp_pyro.model import HNP
 from hnp_pyro.parts import classification
 from hnp_pyro.parts.attention import NoBlock, TokenBlock
-from hnp_pyro.parts.features import SpectralFeatures, WithIntercept
-from hnp_pyro.parts.guides import ConjugateGuide, NewtonGuide, OnAllRows
-from hnp_pyro.parts.likelihoods import GaussianLikelihood, SoftmaxLikelihood
-from hnp_pyro.parts.regression import functions, settings, sharing
+from hnp_pyro.parts.features import WithIntercept
+from hnp_pyro.parts.guides import NewtonGuide, OnAllRows
+from hnp_pyro.parts.likelihoods import SoftmaxLikelihood
+from hnp_pyro.parts.regression.hyperprior import Hyperprior
+
+# `load` sets this for a model of an earlier format, whose builder may be a user's own that calls `default`.
+REGRESSION: ContextVar[Callable[..., HNP]] = ContextVar("default_regression", default=regression)
 
 
-def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int | None = None) -> HNP:
+def default(
+    spec: Spec,
+    *,
+    z: bool = True,
+    transformers: bool = True,
+    hyperprior: Hyperprior | Mapping[str, Any] | None = None,
+    features: nn.Module | None = None,
+    waves: int | None = None,
+    learned: int = 6,
+    pretrained: bool = True,
+) -> HNP:
     """The same hierarchy, started from closed-form answers that the transformers correct.
 
-    `z=False` and `transformers=False` are the ablations. `waves` is the number of Fourier frequencies in regression.
+    `z=False` and `transformers=False` are the ablations. The other options are for regression: training adds `learned`
+    hypotheses to the pretrained ones, and those use `features`, or else that many learned `waves`.
     """
 
     def block(width: int) -> nn.Module:
@@ -37,21 +56,6 @@ def default(spec: Spec, *, z: bool = True, transformers: bool = True, waves: int
             prediction_samples=(4, 8),
         )
 
-    features = SpectralFeatures(spec.width, tasks, waves or (40 if spec.width == 1 else 80))
-    reader = settings.ContextReader(features, tasks, spec.outputs)
-    trust = sharing.SharingTransformer(reader, block(settings.WIDTH), tasks, spec.outputs, uses_z=z)
-    over_z = settings.SettingsPrior(reader, block(settings.WIDTH), tasks, spec.outputs)
-    over_w, noise = functions.SharedFunctionPrior(trust), functions.TaskNoise(trust)
-    # A step costs about the same whatever the sizes. Few queries keep the ELBO close to each row's own score.
-    batch = max(1, 1000 // (features.width * spec.outputs))
-    return HNP(
-        spec,
-        Settings(1200, batch=batch, learning_rate=5e-3, weight_decay=0.01, queries=6, perturb=True, muon=True),
-        features=features,
-        z_prior=over_z,
-        w_prior=over_w,
-        likelihood=GaussianLikelihood(noise),
-        z_guide=OnAllRows(over_z),
-        w_guide=ConjugateGuide(over_w, noise),
-        prediction_samples=(16, 32),
-    )
+    prior = hyperprior if isinstance(hyperprior, Hyperprior) else Hyperprior.of(hyperprior or {})
+    options = {"features": features, "waves": waves, "learned": learned, "pretrained": pretrained}
+    return REGRESSION.get()(spec, block, z=z, transformers=transformers, hyperprior=prior, **options)

@@ -8,8 +8,8 @@ from torch.nn import functional
 from hnp_pyro.baselines.base import Baseline, over_classes, require_classes
 from hnp_pyro.baselines.networks import Embedding, Positive
 from hnp_pyro.contract import Spec
+from hnp_pyro.distributions.cholesky import unit_cholesky, whiten
 from hnp_pyro.episode import Points
-from hnp_pyro.parts.gaussians import unit_cholesky, whiten
 
 INDUCING = 16
 State = tuple[Tensor, Tensor, Tensor, Tensor]  # points, 1 / their noise, the Cholesky factor, whitened targets

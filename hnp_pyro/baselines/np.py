@@ -12,10 +12,10 @@ from torch.nn import functional
 from hnp_pyro.baselines.base import Baseline, observe
 from hnp_pyro.baselines.networks import MIN_SCALE, WIDTH, group_mean, networks_for
 from hnp_pyro.contract import Spec
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Episode, Points
 from hnp_pyro.model import each_task
 from hnp_pyro.parts.attention import mlp
-from hnp_pyro.parts.gaussians import DiagonalNormal
 from hnp_pyro.predictive import even_noise
 
 PREDICTION_SAMPLES = 16

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hnp_pyro.contract import Model, Settings
 from hnp_pyro.data.pool import Pool
-from hnp_pyro.data.sampler import PADDING, Draw, make_sampler
+from hnp_pyro.data.sampler import PADDING, Draw, NewGroupSampler, make_sampler
 from hnp_pyro.data.scaling import task_tokens
 from hnp_pyro.data.splits import Split, split_pool
 from hnp_pyro.episode import UNKNOWN_TASK, Episode, Points
@@ -29,8 +29,9 @@ class Batches:
         settings: Settings,
         hold_out: str | None = None,
         task_weights: Mapping[str, float] | None = None,
+        sampler: NewGroupSampler | None = None,
     ) -> None:
-        self.sampler, self.batch = make_sampler(pool, settings), settings.batch
+        self.sampler, self.batch = sampler or make_sampler(pool, settings), settings.batch
         self.scaler, self.device, names = model.scaler, model.device, self.sampler.tasks
         self.tokens = task_tokens(model.spec.tasks, names).to(self.device)
         self.weights = self._tensor(_weights_of(names, task_weights)) if task_weights else None
@@ -40,7 +41,7 @@ class Batches:
             task = self._tensor(np.searchsorted(names, pool.task))
             self.x, y = self._tensor(pool.x).double(), self._tensor(pool.y)
             units = self.scaler.units(names, self.tokens, self.x, y, task)
-            self.y = ((y - units.offset[task]) / units.scale[task]).float()
+            self.y = ((y - units.offset[task]) / units.scale[task]).to(self.scaler.y_dtype)
 
     @classmethod
     def for_training(
@@ -65,7 +66,7 @@ class Batches:
             if draw.origin is not None:
                 x[..., 0] -= self._tensor(draw.origin)[..., None]
             x, y = self.scaler(x), self.y[index]
-        return Points(x.mul_(mask[..., None]), y.mul_(mask[..., None]), mask, tokens, in_training=True)
+        return Points(x.mul_(mask[..., None]), y.mul_(mask[..., None]), mask, tokens)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(array)).to(self.device, non_blocking=True)

@@ -16,6 +16,7 @@ from hnp_pyro.files import atomic_write, check_output
 
 POOL_FORMAT = 1
 SPLITS = ("train", "val", "test")
+COLUMNS = ("x", "y", "task", "split", "episode")
 ONLY_TASK = ""  # the name of the task when none is given
 MAX_OUTPUTS = 256
 
@@ -65,10 +66,18 @@ class Pool:
 
     def take(self, rows: np.ndarray) -> "Pool":
         part = copy.copy(self)
-        for name in ("x", "y", "task", "split", "episode"):
+        for name in COLUMNS:
             if (column := getattr(self, name)) is not None:
                 setattr(part, name, column[rows])
         return part
+
+    def join(self, other: "Pool") -> "Pool":
+        """The rows of two parts of one pool."""
+        whole = copy.copy(self)
+        for name in COLUMNS:
+            if (column := getattr(self, name)) is not None:
+                setattr(whole, name, np.concatenate([column, getattr(other, name)]))
+        return whole
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.window).encode())

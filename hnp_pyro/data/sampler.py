@@ -12,11 +12,12 @@ from hnp_pyro.errors import InputError
 PADDING = -1
 TASKS_PER_EPISODE = 8
 MOST_WAYS, MOST_SHOTS, MOST_REGRESSION_SHOTS = 20, 12, 24  # where the settings leave them to vary
-# With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that one task is corrupted.
-UNNAMED, GAPS, SHUFFLED_LABELS, UNRELATED_FUNCTION = 0.1, 0.15, 0.12, 0.25
+# With `perturb`, the chances that an episode's tasks go unnamed, that it has gaps, and that it has shuffled labels.
+UNNAMED, GAPS, SHUFFLED_LABELS = 0.1, 0.15, 0.12
 # A series is predicted from nearly all of a window, so with `perturb` this share of its batches has full windows.
 FULL_WINDOWS, MOST_WINDOW_ROWS = 0.3, 192
 FULL_BATCH_ROWS = 48  # with more context rows than this, such a batch has fewer episodes
+MOST_GROUPS, NEW_GROUP_ROWS = 40, 4  # of the new and of the known groups in an episode, and of a new one's context
 LONGEST_COMMON_GAP = 0.7  # of a window
 
 
@@ -162,8 +163,6 @@ class FunctionSampler:
             for slot, rows in enumerate(cells):
                 kept = min(shots if is_even else int(rng.integers(shots + 1)), len(rows) - 1)
                 _deal(rows, context[episode, slot], target[episode, slot], kept, rng)
-            if settings.perturb and rng.random() < UNRELATED_FUNCTION:
-                self._perturb(context[episode], target[episode], tasks[episode], origins[episode], rng)
         is_named = rng.random(batch) >= UNNAMED * settings.perturb
         return Draw(context, target, tasks, is_named, origin=None if self.window is None else origins)
 
@@ -192,22 +191,28 @@ class FunctionSampler:
             for place, chosen in (context[slot], rows[~is_hidden]), (target[slot], rows[is_hidden]):
                 place[: len(chosen)] = chosen[: len(place)]
 
-    def _perturb(
-        self, context: np.ndarray, target: np.ndarray, tasks: np.ndarray, origins: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        """Take one task's context from another episode, and score only the other tasks.
 
-        It is rarer where it cannot be noticed, since from that a model can only learn to doubt every task: where rows
-        are few, or the task's inputs lie apart from the others'.
-        """
-        sizes, slot, (others, origin) = (context != PADDING).sum(1), int(rng.integers(len(tasks))), self._cells(rng)
-        own, rest = (self.first_input[rows[rows != PADDING]] for rows in (context[slot], np.delete(context, slot, 0)))
-        can_be_noticed = len(own) >= 3 and len(rest) >= 5 and (np.abs(rest - own.mean()) <= np.ptp(own) / 2).any()
-        is_wanted = can_be_noticed or rng.random() < 0.25
-        for rows in others:
-            if is_wanted and self.task[rows[0]] == tasks[slot] and 0 < sizes[slot] <= len(rows):
-                context[slot, : sizes[slot]] = rng.choice(rows, sizes[slot], replace=False)
-                target[slot], origins[slot] = PADDING, origin
+class NewGroupSampler:
+    """Episodes as a grouped table is used: the `new` groups show a few rows, beside other groups that are known."""
+
+    def __init__(self, pool: Pool, new: np.ndarray) -> None:
+        self.tasks, task = np.unique(pool.task, return_inverse=True)
+        self.cells, self.is_new = group_rows(task), np.isin(self.tasks, new)
+
+    def draw(self, batch: int, rng: np.random.Generator) -> Draw:
+        sides = np.flatnonzero(self.is_new), np.flatnonzero(~self.is_new)
+        tasks = np.array(
+            [np.concatenate([rng.permutation(some)[:MOST_GROUPS] for some in sides]) for _ in range(batch)]
+        )
+        size = min(MOST_REGRESSION_SHOTS, max(map(len, self.cells)))
+        context, target = np.full((2, *tasks.shape, size), PADDING)
+        for place, task in np.ndenumerate(tasks):
+            rows = self.cells[task]
+            if self.is_new[task]:
+                _deal(rows, context[place], target[place], min(rng.integers(1, NEW_GROUP_ROWS + 1), len(rows) - 1), rng)
+            else:
+                _deal(rows, context[place], target[place][:0], min(size, len(rows)), rng)
+        return Draw(context, target, tasks, np.ones(batch, bool))
 
 
 def make_sampler(pool: Pool, settings: Settings) -> ClassSampler | FunctionSampler:

@@ -1,5 +1,6 @@
 """From users' units to the model's and back, for regression: x is standardised, and so is each task's y."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from hnp_pyro.episode import UNKNOWN_TASK
 from hnp_pyro.errors import InputError
 
 MIN_EPISODES = 5  # a task seen in fewer has no character of its own to learn
+SERIES_ROWS = 4  # with which a task's own level and spread in a series count as much as the usual ones
 FAR, NARROW = 8.0, 0.02  # in standard deviations: rows further out, or closer together, are in other units
 
 
@@ -60,6 +62,7 @@ class RegressionScaler(nn.Module):
     y_offset: Tensor
     y_scale: Tensor
     tasks_share_units: Tensor
+    y_dtype = torch.float32
 
     def __init__(self, inputs: int, outputs: int, tasks: int, window: float | None) -> None:
         super().__init__()
@@ -109,5 +112,43 @@ class RegressionScaler(nn.Module):
         own_scale = spread * ((count + 2) / (count - 1).clamp_min(1)).sqrt()
         return TargetUnits(mean.where(is_foreign, offset), own_scale.where(is_foreign, scale))
 
+    def series_units(self, names: np.ndarray, tokens: Tensor, x: Tensor, y: Tensor, task: Tensor) -> TargetUnits:
+        """The same, from a whole series, for every window of it."""
+        return self.units(names, tokens, x, y, task)
+
+    def usual(self, tokens: Tensor) -> TargetUnits:
+        """The mean and deviation of these tasks' scaled y, in the training data."""
+        return TargetUnits(torch.zeros_like(self.y_offset[tokens]), torch.ones_like(self.y_scale[tokens]))
+
     def forward(self, x: Tensor, units: TargetUnits | None = None) -> Tensor:
         return ((x - self.x_mean) / self.x_scale).float()
+
+
+class InputScaler(RegressionScaler):
+    """For a model that finds y's units itself: it is given y as it is, and may look the training units up."""
+
+    y_dtype = torch.float64
+
+    def units(self, names: np.ndarray, tokens: Tensor, x: Tensor, y: Tensor, task: Tensor) -> TargetUnits:
+        return TargetUnits(torch.zeros_like(self.y_offset[tokens]), torch.ones_like(self.y_scale[tokens]))
+
+    def series_units(self, names: np.ndarray, tokens: Tensor, x: Tensor, y: Tensor, task: Tensor) -> TargetUnits:
+        """A window may hold none of a task's rows, so a task that is new to the model is given the usual units."""
+        usual = self.usual(tokens)
+        centre, spread, count = usual.offset.clone(), usual.scale.clone(), torch.bincount(task, minlength=len(names))
+        for slot, rows in enumerate(y[task.argsort(stable=True)].split(count.tolist())):
+            if len(rows):
+                centre[slot] = rows.median(0).values
+                spread[slot] = (rows - centre[slot]).abs().kthvalue(math.ceil(0.68 * len(rows)), 0).values
+        trust = ((tokens == UNKNOWN_TASK) * count**2 / (count**2 + SERIES_ROWS**2))[:, None].double()
+        scale = (spread / usual.scale).where(spread > 0, 1) ** trust
+        return TargetUnits(usual.offset.lerp(centre, trust) - scale * usual.offset, scale)
+
+    def usual(self, tokens: Tensor) -> TargetUnits:
+        return TargetUnits(self.y_offset[tokens], self.y_scale[tokens])
+
+    def become(self, fitted: RegressionScaler) -> "InputScaler":
+        """In place, since parts hold this object."""
+        self.load_state_dict(fitted.state_dict())
+        self.config, self.window = fitted.config, fitted.window
+        return self

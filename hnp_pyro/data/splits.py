@@ -8,7 +8,8 @@ from hnp_pyro.data.arrays import check_several_classes
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.errors import InputError
 
-MIN_HELD_OUT_CLASSES = 5
+MIN_HELD_OUT_CLASSES, MIN_HELD_OUT_GROUPS = 5, 2
+MANY_GROUPS = 6  # from which a table's tasks are a sample of a population, rather than the ones that matter
 
 
 class Split(NamedTuple):
@@ -20,6 +21,12 @@ class Split(NamedTuple):
     def has_fixed_classes(self) -> bool:
         """Whether validation is on further rows of the training classes, rather than on other classes."""
         return self.train.kind == "classification" and bool(np.isin(np.unique(self.val.y), self.train.y).all())
+
+    @property
+    def has_new_groups(self) -> bool:
+        """Whether one table's tasks are held out whole, so that the model is for tasks that it has not met."""
+        is_one_table = self.train.kind == "regression" and self.train.episode is None and self.train.window is None
+        return is_one_table and not np.isin(np.unique(self.val.task), self.train.task).any()
 
 
 def split_pool(pool: Pool) -> Split:
@@ -54,6 +61,10 @@ def _carve(pool: Pool, rng: np.random.Generator) -> tuple[np.ndarray, str]:
     if pool.episode is not None and len(episodes := np.unique(pool.episode)) > 1:
         chosen = rng.permutation(episodes)[: max(1, len(episodes) // 10)]
         return np.isin(pool.episode, chosen), f"{len(chosen)} held-out episodes"
+    groups, sizes = np.unique(pool.task, return_counts=True)
+    if pool.episode is None and len(usable := groups[sizes > 1]) >= MANY_GROUPS:
+        chosen = rng.permutation(usable)[: max(MIN_HELD_OUT_GROUPS, len(usable) // 5)]
+        return np.isin(pool.task, chosen), f"{len(chosen)} held-out groups"
     return _some_of_each(pool.task, 0.2, rng), "held-out rows"
 
 

@@ -1,4 +1,4 @@
-"""Data that needs no download: the paper's Gaussian-process benchmark, and classes seen through different cameras."""
+"""Data that needs no download: the paper's Gaussian-process benchmark, growth curves, and classes in cameras."""
 
 from dataclasses import dataclass
 
@@ -38,6 +38,15 @@ def gp_pool(episodes: int, rows_per_task: int = 20, seed: int = 0) -> Pool:
     x = np.repeat(list(INTERVALS.values()), rows_per_task) + 2 * rng.random((episodes, 4 * rows_per_task))
     task, episode = np.tile(np.repeat(list(INTERVALS), rows_per_task), episodes), np.indices(x.shape)[0]
     return Pool(x.ravel(), y=GaussianProcess().sample(x, rng).ravel(), task=task, episode=episode.ravel())
+
+
+def growth_pool(plants: int, seed: int = 0) -> Pool:
+    """Heights every other day. Each plant follows a logistic curve, with its own final height and timing."""
+    rng, day = np.random.default_rng(seed), np.arange(0.0, 24, 2)
+    final, midpoint = 60 * rng.lognormal(0, 0.2, (plants, 1)), rng.normal(9, 0.7, (plants, 1))
+    height = final / (1 + np.exp((midpoint - day) / 3.5)) * rng.lognormal(0, 0.03, (plants, len(day)))
+    task = np.repeat([f"plant {number}" for number in range(plants)], len(day))
+    return Pool(np.tile(day, plants), y=height.ravel(), task=task)
 
 
 def camera_pool(classes: int = 40, rows_per_cell: int = 20, width: int = 128, seed: int = 0) -> Pool:

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from hnp_pyro.conditioning import Conditioned
 from hnp_pyro.contract import Model
+from hnp_pyro.data.scaling import InputScaler
 from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
 from hnp_pyro.labels.unlabelled import sample_rows
@@ -79,11 +80,23 @@ def _scenes(fitted: Conditioned, x: np.ndarray, task: np.ndarray) -> Iterator["_
         model = copy.copy(model)  # the same weights, predicting at the centre of z
         model.prediction_samples = 1, model.prediction_samples[1]
     if not isinstance(fitted, Sliding):
-        yield _Scene(model, *fitted.beside(x, task), name)
+        context, inputs, rows = fitted.beside(x, task)
+        yield _Scene(model, context, inputs, rows, name, _task_spreads(fitted, context))
         return
     position = model.scaler(fitted._tensor(x).double())
     for context, inputs, rows in fitted.windows_beside(x, task):
-        yield _Scene(model, context, inputs, rows, name, position)
+        yield _Scene(model, context, inputs, rows, name, model.scaler.usual(context.task[0]).scale, position)
+
+
+def _task_spreads(fitted: Conditioned, context: Points) -> Tensor:
+    """[M, O]: the standard units of each task's y, as the model is given it."""
+    scaler, tokens = fitted.model.scaler, context.task[0]
+    if not isinstance(scaler, InputScaler):
+        return context.y.new_ones(len(tokens), 1)
+    return (
+        scaler.usual(tokens).scale
+        * scaler.series_units(tokens, tokens, fitted.x, fitted.y, fitted._tensor(fitted.task)).scale
+    )
 
 
 class _Scene:
@@ -92,8 +105,16 @@ class _Scene:
     best: tuple[float, int] | None  # the highest gain and its candidate, once `look_ahead` has found them
 
     def __init__(
-        self, model: Model, context: Points, x: Tensor, rows: Tensor, name: Tensor, position: Tensor | None = None
+        self,
+        model: Model,
+        context: Points,
+        x: Tensor,
+        rows: Tensor,
+        name: Tensor,
+        unit: Tensor,
+        position: Tensor | None = None,
     ) -> None:
+        self.unit = unit[:, None]
         self.model, self.context, self.x, self.mask, kind = model, context, x, rows >= 0, model.spec.kind
         self.rows, self.slot, self.inputs = rows[self.mask], self.mask.nonzero()[:, 0], x[0][self.mask]
         self.name, self.position = name[self.rows], self.inputs if position is None else position[self.rows]
@@ -127,7 +148,7 @@ class _Scene:
         changes = []
         for some in torch.arange(len(tried)).split(max(1, VALUES_AT_ONCE // size)):
             after = self.model.condition(self._with_rows(tried[some], labels[some]))(x.expand(len(some), -1, -1, -1))
-            changes.append((after.mean - mean).square().sum(-1))
+            changes.append(((after.mean - mean) / self.unit).square().sum(-1).float())
         expected = (torch.cat(changes).unflatten(0, chances.shape) * chances[..., None, None]).sum(1)
         # An amortised model can overreact, but no label removes more variance than there is.
         gain, best = (expected.minimum(variance[:, columns]) * weight).sum((1, 2)).max(0)
@@ -156,8 +177,8 @@ class _Scene:
 
     def _predict(self) -> None:
         prediction = self.model.condition(replace(self.context))(self.x)
-        self.mean, self.std, self.best = prediction.mean.float(), prediction.stddev[0][self.mask].float(), None
-        self.variance = self.std.square().sum(-1) * self.is_left
+        self.mean, self.std, self.best = prediction.mean, prediction.stddev[0][self.mask], None
+        self.variance = (self.std / self.unit[self.slot, 0]).square().sum(-1).float() * self.is_left
 
     def _shortlist(self) -> Tensor:
         """Uncertain rows amid other uncertain rows, each away from those listed before it."""
@@ -172,14 +193,14 @@ class _Scene:
         """Labels [places, labels, O] and their chances. A number lies one deviation either side of its mean."""
         mean, std = self.mean[0][self.mask][places], self.std[places]
         if not self.is_classes:
-            return torch.stack([mean - std, mean + std], 1), mean.new_full((len(places), 2), 0.5)
+            return torch.stack([mean - std, mean + std], 1), self.variance.new_full((len(places), 2), 0.5)
         chances, classes = mean.topk(min(LIKELY_CLASSES, mean.shape[-1]))
         return functional.one_hot(classes, mean.shape[-1]), chances / chances.sum(-1, keepdim=True)
 
     def _with_rows(self, places: Tensor, labels: Tensor) -> Points:
         """A batch of episodes, each the context and one more row."""
         mask = functional.one_hot(self.slot[places], len(self.mask))[..., None]
-        x, y = (mask[..., None] * part[:, None, None].float() for part in (self.inputs[places], labels))
+        x, y = (mask[..., None] * part[:, None, None] for part in (self.inputs[places], labels.to(self.context.y)))
         parts = self.context.x, self.context.y, self.context.mask, self.context.task
         known_x, known_y, known_mask, task = (part.expand(len(places), *part.shape[1:]) for part in parts)
         return Points(known_x, known_y, known_mask, task).join(Points(x, y, mask.bool(), task))

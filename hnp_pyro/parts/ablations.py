@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp
-from hnp_pyro.parts.gaussians import DiagonalNormal
 from hnp_pyro.parts.paper import Block, GaussianHead, OutputTransformer, averaging_block
 from hnp_pyro.predictive import linear
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
-from hnp_pyro.parts.gaussians import DiagonalNormal
 from hnp_pyro.parts.prototypes import (
     CELL_STATISTICS,
     OVERALL_STATISTICS,

@@ -7,7 +7,7 @@ from pyro.distributions import LowRankMultivariateNormal, StudentT, TorchDistrib
 from pyro.distributions.transforms import AffineTransform, Spline, affine_autoregressive
 from torch import nn
 
-from hnp_pyro.parts.gaussians import DiagonalNormal
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 
 
 class StudentTFamily(nn.Module):

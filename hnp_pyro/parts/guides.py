@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Points
-from hnp_pyro.parts.gaussians import ConditionedNormal, DiagonalNormal
 from hnp_pyro.predictive import linear
 
 
@@ -31,18 +31,6 @@ class OnAllRows(nn.Module):
 
     def forward(self, context: Points, target: Points) -> Distribution:
         return self.network(context.join(target))
-
-
-class ConjugateGuide(nn.Module):
-    """q(w | z[m], C[1:M], T[m]) by Bayes' rule. Under a Gaussian likelihood it is exact, and w adds no variance."""
-
-    def __init__(self, prior: nn.Module, noise: nn.Module) -> None:
-        super().__init__()
-        self.prior, self.noise = prior, noise
-
-    def forward(self, z: Tensor, context: Points, target: Points) -> ConditionedNormal:
-        precision_root = target.mask[..., None, :] / self.noise(z, context)[..., None]
-        return self.prior(z, context).observe(target.x, target.y, precision_root)
 
 
 class NewtonGuide(nn.Module):

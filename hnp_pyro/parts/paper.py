@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Points
 from hnp_pyro.errors import InputError
 from hnp_pyro.parts.attention import TokenBlock, mlp
-from hnp_pyro.parts.gaussians import DiagonalNormal
 
 HEAD_WIDTH = 64
 MIN_SCALE = 1e-3

@@ -39,7 +39,7 @@ def render(numbers: dict[str, Any], model: Model, trial: Trial) -> str:
     fitted = Conditioned(model, *context)
     columns = trial.pool.source.get("columns", {})
     is_dated, is_windowed = bool(columns.get("times")), trial.pool.window is not None
-    losses = {"val_nll": "Validation NLL, in the model's scaled units", "loss": "Training loss"}
+    losses = {"val_nll": "Validation NLL", "loss": "Training loss"}
     return environment.get_template("page.html").render(
         **numbers,
         backbone=model.record.source.get("backbone"),

@@ -34,10 +34,10 @@ from hnp_pyro.errors import DivergedError, InputError
 from hnp_pyro.evaluation import Estimate, Method, Rows, draw_episodes, score
 from hnp_pyro.files import atomic_write
 from hnp_pyro.model import PLATES
-from hnp_pyro.optim import FusedAdamW
 from hnp_pyro.reproduction.experiments import INFERENCE_TIME, STEP_TIME, Column, Row
 from hnp_pyro.storage import CONFIG, load
 from hnp_pyro.training import train
+from hnp_pyro.training.optim import FusedAdamW
 from hnp_pyro.variants import build
 
 TIMED_EPISODES, TIMED_STEPS, WARM_UP = 100, 15, 3

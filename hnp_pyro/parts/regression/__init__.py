@@ -1,6 +1,4 @@
-"""The default regression parts: Bayesian linear regression whose settings the hierarchy infers.
+"""The default regression parts: a Gaussian hierarchy whose hyperparameters a transformer infers.
 
-z[m] holds task m's length scale, roughness, noise and amplitude. The transformer for w decides how far the other
-tasks share those settings, and how closely each one's function follows task m's. Given all that, w is Gaussian.
-Inside this package tensors are [..., B, O, M, ...].
+docs/model.md has every equation. Each target column is an episode of its own here, so O is 1.
 """

@@ -1,40 +1,46 @@
-"""A network's second look at the Gaussian over w."""
+"""A network's second look at a learned hypothesis."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp
-from hnp_pyro.parts.gaussians import ConditionedNormal
-from hnp_pyro.parts.regression.settings import WIDTH
+from hnp_pyro.parts.regression.hypothesis import Hypothesis, solve
 
-MANY_ROWS = 60  # beyond which the Gaussian's own spread is left more and more as it is
+WIDTH = 128
 
 
 class Revision(nn.Module):
-    """A Gaussian cannot know that a tide's phase implies its overtones, nor grow wary when a fit looks like no tide.
+    """A Gaussian cannot know that a tide's phase implies its overtones.
 
-    So this moves w's prior mean after a first fit, and then widens or narrows the result.
+    So this reads the first fit of the learned features' weights, and sets their prior for a second one.
     """
 
-    def __init__(self, features: int, width: int = 2 * WIDTH) -> None:
+    def __init__(self, size: int, columns: int, tasks: int) -> None:
         super().__init__()
-        self.read_fit, self.read_token = nn.Linear(features, width), nn.Linear(WIDTH, width)
-        self.deeper, self.shift = nn.Linear(width, width), mlp(width, width, features, starts_at_zero=True)
-        self.read_surprise, self.widen = nn.Linear(6, width), mlp(width, WIDTH, 1, starts_at_zero=True)
+        self.size, self.nu = size, nn.Parameter(torch.zeros(columns, tasks, WIDTH))
+        self.read_fit, self.deeper = nn.Linear(size + 4, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.head = mlp(WIDTH, WIDTH, 3 * size + 4, starts_at_zero=True)
 
-    def forward(self, plain: ConditionedNormal, token: Tensor, count: Tensor, alarm: Tensor) -> ConditionedNormal:
-        """`count` [B, M, O, 1] is the number of rows behind the fit, and `alarm` is as in `Doubts`."""
-        fit = (4 * (plain.mean - plain.centre)).asinh().float()
-        hidden = _waves(self.read_fit(fit) + 0.3 * self.read_token(token).tanh())
-        hidden = hidden + _waves(self.deeper(hidden))
-        moved = plain.recentred(0.15 * plain.spread.sqrt() * self.shift(hidden))
+    def forward(self, seen: Points, column: Tensor) -> Hypothesis:
+        hypothesis, (hierarchy, fit) = seen.hypothesis, seen.once(solve)
+        shared, own = (each[..., -self.size :].float() for each in fit.weights.split(hierarchy.sizes, -1))
+        shared_scale, own_scale = hypothesis.learned_scale[..., None, :].unbind(-3)
+        count, noise = seen.mask.sum(-1, keepdim=True), hypothesis.values.by_name()["noise"][..., 0].detach()
+        rows, misfit = count.sum(-2, keepdim=True), hypothesis.scale(fit.misfit)[0].log().float()[..., None, None]
+        facts = torch.broadcast_tensors(misfit.asinh(), noise / 4 + 1, count / (count + 2), rows / (rows + 8))
+        read = torch.cat([(2 * (shared * shared_scale + own * own_scale)).asinh(), *facts], -1)
+        hidden = _waves(self.read_fit(read) + 0.3 * self.nu[column[:, None], seen.task])
+        mean, stretch, z = self.head(hidden + _waves(self.deeper(hidden))).split([self.size, 2 * self.size, 4], -1)
 
-        misfit = torch.stack([plain.misfit, moved.misfit], -1).detach().float()
-        signs = ((3 + misfit) / (3 + count)).log().asinh(), alarm, count / (count + 8), count / (count + 2)
-        surprise = torch.cat([sign.expand(*misfit.shape[:-1], -1) for sign in signs], -1)
-        widening = 2 * (self.widen(0.3 * hidden + self.read_surprise(2 * surprise)) / 2).tanh()
-        return moved.widened((widening / (1 + (count / MANY_ROWS).square())).exp())
+        has_rows, is_learned = count > 0, shared_scale[..., :1] > 0
+        stretch = ((stretch * has_rows).sum(-2) / has_rows.sum(-2).clamp_min(1)).unflatten(-1, (2, self.size))
+        return hypothesis._replace(
+            learned_mean=0.3 * mean,
+            learned_scale=hypothesis.learned_scale * (3 * (stretch / 10).tanh()).exp(),
+            z=hypothesis.z + is_learned * (0.3 * z).tanh(),
+        )
 
 
 def _waves(hidden: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hnp_pyro.parts.regression.evidence import PROBES, SETTINGS, TaskEvidence
-from hnp_pyro.parts.regression.group import CASES, COPIES, UNRELATED, GroupEvidence
-from hnp_pyro.parts.regression.settings import WIDTH, squash, summary
+from hnp_pyro.storage.legacy.evidence import PROBES, SETTINGS, TaskEvidence
+from hnp_pyro.storage.legacy.group import CASES, COPIES, UNRELATED, GroupEvidence
+from hnp_pyro.storage.legacy.settings import WIDTH, squash, summary
 
 CASE_PRIOR = torch.tensor([0.0, 0.0, -2.0])
 STRANGER_PRIOR = -2.0  # the log odds that a given task is the stranger, before training

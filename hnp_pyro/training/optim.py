@@ -7,7 +7,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor, distributed, nn
 
-from hnp_pyro.muon import Muon
+from hnp_pyro.training.muon import Muon
 
 CLIP = 2.0  # times the usual gradient norm
 

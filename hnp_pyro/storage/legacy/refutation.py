@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from hnp_pyro.parts.gaussians import Fit
-from hnp_pyro.parts.regression.evidence import NOISE
-from hnp_pyro.parts.regression.settings import Reading, scale_of
+from hnp_pyro.storage.legacy.evidence import NOISE
+from hnp_pyro.storage.legacy.gaussians import Fit
+from hnp_pyro.storage.legacy.settings import Reading, scale_of
 
 # Nats by which the probes must win. Settings that are too sure are a danger, but vague ones only a cost, and a few
 # rows can look smooth by luck.

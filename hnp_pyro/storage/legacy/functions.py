@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hnp_pyro.episode import Points
-from hnp_pyro.parts.gaussians import ConditionedNormal, Readings
-from hnp_pyro.parts.regression.evidence import NOISE
-from hnp_pyro.parts.regression.revision import Revision
-from hnp_pyro.parts.regression.settings import scale_of
-from hnp_pyro.parts.regression.sharing import SharingTransformer
-from hnp_pyro.parts.regression.strangers import check_for_strangers
+from hnp_pyro.storage.legacy.evidence import NOISE
+from hnp_pyro.storage.legacy.gaussians import ConditionedNormal, Readings
+from hnp_pyro.storage.legacy.revision import Revision
+from hnp_pyro.storage.legacy.settings import scale_of
+from hnp_pyro.storage.legacy.sharing import SharingTransformer
+from hnp_pyro.storage.legacy.strangers import check_for_strangers
 
 NEIGHBOURS = 8  # a task borrows rows from at most this many others
 STRANGER_ODDS = 0.15  # that a task is unrelated though the transformer takes it for related
@@ -91,9 +91,7 @@ class SharedFunctionPrior(nn.Module):
         with torch.no_grad():
             shared = spectrum(sharing.settings, sharing.shared_tilt) * fraction
             rows = rows.blurred(own * (1 - fraction))
-            # The odds are for data unlike the training data. Given them in training, the networks learn to undo them.
-            odds = self.stranger_odds * (not context.in_training)
-            doubts = check_for_strangers(rows, others, shared, odds, sizes > 0)
+            doubts = check_for_strangers(rows, others, shared, self.stranger_odds, sizes > 0)
         (design, values), size = doubts.discount(others), (sizes * doubts.kept.square()).sum(-1).float()
         return Borrowed(Readings(design.flatten(3, 4), values.flatten(3)).compressed(), size, doubts.alarm)
 

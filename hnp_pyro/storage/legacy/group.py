@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hnp_pyro.parts.features import SpectralFeatures
-from hnp_pyro.parts.gaussians import Readings, half_log_det, unit_cholesky, whiten
-from hnp_pyro.parts.regression.evidence import NOISE_RATIOS, PROBES, SHAPES, student_evidence
+from hnp_pyro.distributions.cholesky import half_log_det, unit_cholesky, whiten
+from hnp_pyro.storage.legacy.evidence import NOISE_RATIOS, PROBES, SHAPES, student_evidence
+from hnp_pyro.storage.legacy.features import SpectralFeatures
+from hnp_pyro.storage.legacy.gaussians import Readings
 
 MOST_ROWS, FADING_ROWS = 48, 12  # the evidence fades out over the last of them
 CORRELATION = 0.975

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hnp_pyro.parts.gaussians import Readings, half_log_det, unit_cholesky, whiten
+from hnp_pyro.distributions.cholesky import half_log_det, unit_cholesky, whiten
+from hnp_pyro.storage.legacy.gaussians import Readings
 
 PROOF = 6.0  # nats by which the rest must contradict a task for it to be left out
 

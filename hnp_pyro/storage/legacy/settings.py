@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
-from hnp_pyro.parts.features import SpectralFeatures
-from hnp_pyro.parts.gaussians import DiagonalNormal, Readings
-from hnp_pyro.parts.regression.evidence import (
+from hnp_pyro.storage.legacy.evidence import (
     AMPLITUDE,
     LENGTH,
     PROBES,
@@ -18,6 +17,8 @@ from hnp_pyro.parts.regression.evidence import (
     TaskEvidence,
     probe_tasks,
 )
+from hnp_pyro.storage.legacy.features import SpectralFeatures
+from hnp_pyro.storage.legacy.gaussians import Readings
 
 WIDTH = 64
 MIN_NOISE = 3e-4

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hnp_pyro.parts.features import SpectralFeatures
-from hnp_pyro.parts.gaussians import Readings, half_log_det, unit_cholesky, whiten
+from hnp_pyro.distributions.cholesky import half_log_det, unit_cholesky, whiten
+from hnp_pyro.storage.legacy.features import SpectralFeatures
+from hnp_pyro.storage.legacy.gaussians import Readings
 
 LENGTH, ROUGHNESS, NOISE, AMPLITUDE = range(SETTINGS := 4)  # a task's settings, all as logarithms
 SMOOTH, ROUGH = -5.0, 0.0

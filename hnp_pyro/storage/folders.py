@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import copy_context
 from dataclasses import asdict
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -11,14 +13,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hnp_pyro.assemblies.default import REGRESSION
 from hnp_pyro.contract import Model, Record, Spec
 from hnp_pyro.devices import choose_device
 from hnp_pyro.errors import InputError
 from hnp_pyro.files import atomic_write
-from hnp_pyro.migrations import upgraded
+from hnp_pyro.storage.migrations import upgraded
 from hnp_pyro.variants import SCALERS, Builder, assemble, find_variant, structure
 
-MODEL_FORMAT = 2
+MODEL_FORMAT = Model.format_version
 CONFIG, CHECKPOINT = "config.json", "checkpoint.safetensors"
 
 
@@ -66,7 +69,7 @@ def save(model: Model, path: str | Path, *, overwrite: bool = False) -> None:
     check_can_be_rebuilt(model)
     weights = safetensors.torch.save(get_weights(model))
     digest = hashlib.sha256(weights).hexdigest()
-    config = {"format_version": MODEL_FORMAT, "weights_sha256": digest, "spec": asdict(model.spec)}
+    config = {"format_version": model.format_version, "weights_sha256": digest, "spec": asdict(model.spec)}
     config |= {"scaler": model.scaler.config, **asdict(model.record)}
     for target, content in (_weights_file(folder, digest), weights), (folder / CONFIG, json.dumps(config).encode()):
         with atomic_write(target) as file:
@@ -93,13 +96,24 @@ def load(path: str | Path, *, custom: Iterable[Builder] = (), device: str | torc
         spec = Spec(**config["spec"] | {"tasks": tuple(config["spec"]["tasks"])})
         record = Record(*(config[key] for key in ("variant", "options", "source", "training")))
         scaler = SCALERS[spec.kind](**config["scaler"])
-        model = assemble(find_variant(record.variant, custom), spec, scaler, record)
-        set_weights(model, upgraded(safetensors.torch.load(weights), version, model))
+        build = partial(assemble, find_variant(record.variant, custom), spec, scaler, record)
+        model, missing = (build(), {}) if version == MODEL_FORMAT else _built_as_before(build, version)
+        set_weights(model, upgraded({**missing, **safetensors.torch.load(weights)}, version, model))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, RuntimeError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise InputError(f"The model in {folder} is damaged ({error}): copy or train it again.") from error
     return model.to(choose_device(device)).eval()
+
+
+def _built_as_before(build: Callable[[], Model], version: int) -> tuple[Model, Mapping[str, Tensor]]:
+    """With the regression network of formats 1 and 2, and those of its tensors that the format lacks."""
+    from hnp_pyro.storage.legacy import assembly
+
+    context = copy_context()
+    context.run(REGRESSION.set, assembly.regression)
+    model = context.run(build)
+    return model, assembly.missing_from_format_1(model) if version == 1 else {}
 
 
 def _weights_file(folder: Path, digest: str) -> Path:

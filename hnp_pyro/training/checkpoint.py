@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hnp_pyro.errors import InputError
 from hnp_pyro.files import atomic_write
-from hnp_pyro.optim import FusedAdamW
-from hnp_pyro.storage import get_weights, set_weights
+from hnp_pyro.storage import CHECKPOINT, check_destination, get_weights, set_weights
+from hnp_pyro.training.optim import FusedAdamW
 
 SECONDS_BETWEEN, MOST_OVERHEAD = 10.0, 0.02  # a large model's checkpoints are spaced out to cost this share of the time
 
@@ -68,3 +68,22 @@ class Progress:
         self.saved_step, self.best_weights = self.step, groups["best"]
         set_weights(model, groups["model"])
         optimiser.set_state(groups["optimiser"])
+
+
+def can_resume(folder: Path | None, resume: bool, overwrite: bool) -> bool:
+    """Refuse to lose a model or an unfinished run, and say whether there is one to resume."""
+    if folder is None:
+        if resume:
+            raise InputError("There is no run to resume without an output folder.")
+        return False
+    is_unfinished = (folder / CHECKPOINT).exists()
+    if is_unfinished and not (resume or overwrite):
+        raise InputError(f"{folder} holds an unfinished run: continue it with --resume, or restart with --overwrite.")
+    check_destination(folder, overwrite or is_unfinished)
+    return resume and is_unfinished
+
+
+def remove_checkpoint(folder: Path) -> None:
+    # A process that is killed while it writes leaves a partial file.
+    for leftover in (folder / CHECKPOINT, *folder.glob(f".{CHECKPOINT}.*.partial")):
+        leftover.unlink(missing_ok=True)

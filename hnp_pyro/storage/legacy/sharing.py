@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
-from hnp_pyro.parts.regression.consensus import Consensus, Verdict
-from hnp_pyro.parts.regression.evidence import PROBES, RELATIONS, SETTINGS, TaskEvidence, probe_pairs
-from hnp_pyro.parts.regression.group import probe_group
-from hnp_pyro.parts.regression.refutation import chance_of_standing, fit_of
-from hnp_pyro.parts.regression.settings import TYPICAL, WIDTH, ContextReader, Reading, fullness_of, squash, summary
+from hnp_pyro.storage.legacy.consensus import Consensus, Verdict
+from hnp_pyro.storage.legacy.evidence import PROBES, RELATIONS, SETTINGS, TaskEvidence, probe_pairs
+from hnp_pyro.storage.legacy.group import probe_group
+from hnp_pyro.storage.legacy.refutation import chance_of_standing, fit_of
+from hnp_pyro.storage.legacy.settings import TYPICAL, WIDTH, ContextReader, Reading, fullness_of, squash, summary
 
 RELATION_PRIOR = torch.tensor([0.35, 0.2, 0.1, 0.1, 0.12, 0.04, 0.09]).log()
 MAX_OVERRULE = 8.0  # nats by which a transformer may overrule the evidence, so that enough rows always win
@@ -94,8 +94,7 @@ class SharingTransformer(nn.Module):
         sharing = Sharing(
             settings, z_anchor, z_leverage, shared_tilt, own_tilt, share, their_share, gain, correlation, refined
         )
-        # In training, falling back would hide from the networks the very episodes that they get most wrong.
-        return self._unless_refuted(sharing, reading) if self.uses_z and not context.in_training else sharing
+        return self._unless_refuted(sharing, reading) if self.uses_z else sharing
 
     def _unless_refuted(self, sharing: Sharing, reading: Reading) -> Sharing:
         """Fall back on the probes' settings where a task's own rows rule out the learned ones, as new noise can."""
