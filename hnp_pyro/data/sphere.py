@@ -1,7 +1,8 @@
 """Scaling for classification: rows become unit vectors in which the tasks look alike and cosines tell classes apart.
 
 1. Embeddings get a mild power transform. Tables are standardised, and narrow ones gain random Fourier features.
-2. Each task's offset is removed.
+2. Each task's offset is removed. In a table, tasks may instead differ in inputs that bear on the class, such as a
+   patient's treatment. So there it is removed, and step 3 is the task's own, as far as the labels favour a shift.
 3. In the leading principal components, each task is regressed towards the class means of all tasks, and whitened by
    its within-class covariance.
 """
@@ -25,6 +26,7 @@ RANK = 96
 ALIGNMENT_PENALTY, WHITENING_FLOOR = 3 / 512, 5 / 512  # as fractions of the total variance
 FITTING_VALUES = 2**25  # statistics come from a sample of rows with about this many numbers
 FOLDS = 4
+UNSHIFTED_ODDS = 2.0  # the prior odds against a shift in a table, for each task beyond the first
 
 
 class TaskFrames(NamedTuple):
@@ -43,6 +45,8 @@ class SphereScaler(nn.Module):
     basis: Tensor
     centre: Tensor
     correction: Tensor
+    unshifted_odds: Tensor
+    unshifted_chance: Tensor  # for the training tasks
 
     def __init__(self, inputs: int, tasks: int, is_table: bool, rank: int) -> None:
         super().__init__()
@@ -55,6 +59,8 @@ class SphereScaler(nn.Module):
         self.register_buffer("basis", torch.zeros(self.width, rank))
         self.register_buffer("centre", torch.zeros(tasks + 1, self.width))
         self.register_buffer("correction", torch.zeros(tasks + 1, rank, rank))
+        self.register_buffer("unshifted_odds", torch.tensor(UNSHIFTED_ODDS * is_table))
+        self.register_buffer("unshifted_chance", torch.tensor(0.0))
 
     @classmethod
     def fit(cls, pool: Pool, tasks: Sequence[str]) -> "SphereScaler":
@@ -71,7 +77,8 @@ class SphereScaler(nn.Module):
             radii = torch.logspace(-0.3, 0.6 / inputs**0.5, self.frequencies.shape[1])
             self.frequencies = torch.randn_like(self.frequencies) * radii / math.sqrt(inputs)
             rows, label, token = self._lifted(sample, tasks)
-            offsets = _task_offsets(rows, label, token, torch.arange(len(tasks) + 1) != UNKNOWN_TASK)
+            is_known = torch.arange(len(tasks) + 1) != UNKNOWN_TASK
+            offsets, self.unshifted_chance = self._offsets(rows, label, token, is_known)
             class_means = group_means(rows - offsets[token], label, int(label.max()) + 1)[0]
             # The mean of a few classes' embeddings is partly those classes, and would bias all others.
             confidence = len(class_means) / (len(class_means) + 4) if tasks and not is_table else 1
@@ -87,7 +94,7 @@ class SphereScaler(nn.Module):
         """The frames of the named tasks. An unseen task's offset is estimated from its rows among x, y and task."""
         centre, is_new = self.centre.index_select(0, tokens), tokens == UNKNOWN_TASK
         if len(names) > 1 and is_new.any():
-            centre = centre + _task_offsets(self._lift(x) - centre[task], y, task, is_new)
+            centre = centre + self._offsets(self._lift(x) - centre[task], y, task, is_new)[0]
         return TaskFrames(centre, self.correction.index_select(0, tokens))
 
     def forward(self, x: Tensor, frames: TaskFrames) -> Tensor:
@@ -135,28 +142,55 @@ class SphereScaler(nn.Module):
         label, device = torch.from_numpy(np.unique(pool.y, return_inverse=True)[1]), self.basis.device
         return self._lift(torch.tensor(pool.x).to(device)), label.to(device), task_tokens(tasks, names)[task].to(device)
 
+    def _offsets(self, rows: Tensor, label: Tensor, task: Tensor, is_free: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean of the free tasks' offsets, and the chance that they have none."""
+        offsets = _task_offsets(rows, label, task, is_free)
+        if not self.unshifted_odds or not offsets.any():
+            return offsets, (self.unshifted_odds > 0).to(offsets)
+        evidence = _label_evidence(rows, label) - _label_evidence(rows - offsets[task], label)
+        chance = (evidence + self.unshifted_odds.log() * (is_free.sum() - 1).clamp_min(1)).sigmoid()
+        return (1 - chance) * offsets, chance
+
     def _corrections(self, components: Tensor, label: Tensor, token: Tensor) -> Tensor:
         """Step 3 for every token, from the principal components of centred rows of unit length."""
-        identity = torch.eye(components.shape[1], device=components.device)
         if len(components) == 0:
             return torch.zeros_like(self.correction)
-        classes, members = int(label.max()) + 1, [token == each for each in range(len(self.centre))]
-        class_mean = group_means(components, label, classes)[0][label]
-        aligned, alignments = components.clone(), []
-        for member in members:
-            rows, wanted, count = components[member], class_mean[member], member.sum().clamp_min(1)
-            change = wanted - rows * (rows * wanted).sum() / count
-            gram = rows.T @ rows / count + (ALIGNMENT_PENALTY + 0.5 / count) * identity
-            alignments.append(identity + torch.linalg.solve(gram, rows.T @ change / count))
-            aligned[member] = rows @ alignments[-1]
-        within = aligned - group_means(aligned, label, classes)[0][label]
-        pooled, corrections = within.T @ within / len(within), []
-        for member, alignment in zip(members, alignments):
-            own = within[member]
-            variances, axes = torch.linalg.eigh(0.2 * pooled + 0.8 * (own.T @ own + 100 * pooled) / (len(own) + 100))
-            gains = (1 + (variances - variances[0]) / WHITENING_FLOOR).rsqrt()
-            corrections.append(alignment @ (axes * gains) @ axes.T - identity)
-        return torch.stack(corrections)
+        own = _align_and_whiten(components, label, [token == each for each in range(len(self.centre))])
+        return own.lerp(_align_and_whiten(components, label, [token >= 0]), self.unshifted_chance)
+
+
+def _align_and_whiten(components: Tensor, label: Tensor, members: list[Tensor]) -> Tensor:
+    """A correction for each of the sets of rows that `members` mark."""
+    identity = torch.eye(components.shape[1], device=components.device)
+    classes = int(label.max()) + 1
+    class_mean = group_means(components, label, classes)[0][label]
+    aligned, alignments = components.clone(), []
+    for member in members:
+        rows, wanted, count = components[member], class_mean[member], member.sum().clamp_min(1)
+        change = wanted - rows * (rows * wanted).sum() / count
+        gram = rows.T @ rows / count + (ALIGNMENT_PENALTY + 0.5 / count) * identity
+        alignments.append(identity + torch.linalg.solve(gram, rows.T @ change / count))
+        aligned[member] = rows @ alignments[-1]
+    within = aligned - group_means(aligned, label, classes)[0][label]
+    pooled, corrections = within.T @ within / len(within), []
+    for member, alignment in zip(members, alignments):
+        own = within[member]
+        variances, axes = torch.linalg.eigh(0.2 * pooled + 0.8 * (own.T @ own + 100 * pooled) / (len(own) + 100))
+        gains = (1 + (variances - variances[0]) / WHITENING_FLOOR).rsqrt()
+        corrections.append(alignment @ (axes * gains) @ axes.T - identity)
+    return torch.stack(corrections)
+
+
+def _label_evidence(rows: Tensor, label: Tensor) -> Tensor:
+    """The log marginal likelihood, less a constant, of a ridge fit from the rows' directions to one-hot labels."""
+    x, y = unit_(rows - rows.mean(0)).double(), nn.functional.one_hot(label).double()
+    x, y, is_wide = x - x.mean(0), y - y.mean(0), len(x) <= x.shape[1]
+    gram = x @ x.T if is_wide else x.T @ x
+    gram.diagonal().add_(1)
+    factor = torch.linalg.cholesky_ex(gram).L
+    whitened = torch.linalg.solve_triangular(factor, y if is_wide else x.T @ y, upper=False).square().sum()
+    misfit = whitened if is_wide else y.square().sum() - whitened
+    return -(y.shape[1] - 1) * (factor.diagonal().log().sum() + (len(x) - 1) / 2 * misfit.log()).to(rows)
 
 
 def _is_embedding(x: Tensor) -> bool:

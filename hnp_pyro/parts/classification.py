@@ -13,15 +13,19 @@ from torch.nn import functional
 from hnp_pyro.distributions.gaussians import DiagonalNormal
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.attention import mlp, task_table
+from hnp_pyro.parts.calibration import Calibration, PlattScaling
 from hnp_pyro.parts.prototypes import (
     CELL_STATISTICS,
-    OVERALL_STATISTICS,
+    Anchor,
     own_row_statistics,
     read_anchor,
     read_cells,
     saturating,
+    typical_cosine,
 )
+from hnp_pyro.parts.sharpness_grid import TYPICAL_LOG_SHARPNESS, calibrate_on_grid
 
+OVERALL_STATISTICS = 7
 WIDTH = 32
 SHUFFLE_ODDS = 0.15  # that a given task's labels are mixed up
 CENTROID_SHARPNESS, RIDGE_SHARPNESS, SELF_RELIANCE, SPREAD = range(Z_SIZE := 4)  # z's entries, all logarithms
@@ -50,12 +54,16 @@ class Weighing(NamedTuple):
     self_reliance: Tensor  # [B, M, O]: the logarithm of its extra weight for its own task
     log_sharpness: Tensor  # [B, O, 2]
     log_spread: Tensor  # [B, O]
+    ridge: Tensor  # [B, M or 1, O, F]
+    last_weight: Tensor  # [B, M, O]: the intercept, as a weight for the constant feature
+    intercept_variance: Tensor  # [B, M, O]
 
 
 class PrototypePrior(nn.Module):
-    """p(w[m, o] | z[m], C[1:M]): a spherical Gaussian around a blend of class o's centroid and its ridge weights."""
+    """p(w[m, o] | z[m], C[1:M]): a spherical Gaussian around class o's centroid, ridge weights and intercept."""
 
     shuffle_odds: Tensor
+    uses_platt_scaling: Tensor  # false in models from formats 1 and 2
 
     def __init__(self, block: nn.Module, tasks: int, uses_z: bool) -> None:
         super().__init__()
@@ -66,20 +74,47 @@ class PrototypePrior(nn.Module):
         self.cell_head = mlp(WIDTH, WIDTH, 2, starts_at_zero=True)
         self.class_head = mlp(WIDTH, WIDTH, 3, starts_at_zero=True)
         self.register_buffer("shuffle_odds", torch.tensor(SHUFFLE_ODDS))
+        self.platt_scaling = PlattScaling()
+        self.register_buffer("uses_platt_scaling", torch.tensor(True))
 
     def forward(self, z: Tensor, context: Points) -> DiagonalNormal:
         return context.once(self._condition, z)
 
     def weigh(self, context: Points) -> Weighing:
         """Class o's token attends to that class's cell in each task."""
-        anchor, cells = context.once(read_anchor, self.shuffle_odds), context.once(read_cells)
+        anchor, cells = read_anchor(self.shuffle_odds, context, bool(self.uses_platt_scaling)), context.once(read_cells)
+        calibration, overall = self._calibrate(anchor, context)
         rows = (self.embed_cell(3 * anchor.cell_statistics) + self.source[context.task][:, :, None]).transpose(1, 2)
-        refined = self.block(self.omega(anchor.overall)[:, None, None], rows, (cells.size > 0).mT[:, :, None])
+        refined = self.block(self.omega(overall)[:, None, None], rows, (cells.size > 0).mT[:, :, None])
         log_weight, self_reliance = self.cell_head(refined + self.block.reads_rows * rows).transpose(1, 2).unbind(-1)
         per_class = self.class_head(refined[:, :, 0])
         cell_weight = anchor.trust * (4 * (log_weight / 4).tanh()).exp()
         log_spread = per_class[..., 2] + (1.1 - saturating(cells.size.sum(1))).log() / 2
-        return Weighing(cell_weight, self_reliance - 2, anchor.log_sharpness[:, None] + per_class[..., :2], log_spread)
+        log_sharpness, constant = calibration.log_sharpness[:, None] + per_class[..., :2], context.x[..., -1].detach()
+        per_unit = constant.sum((1, 2), keepdim=True) / constant.square().sum((1, 2), keepdim=True).clamp_min(1e-12)
+        intercept = per_unit * calibration.intercept, calibration.intercept_variance
+        return Weighing(cell_weight, self_reliance - 2, log_sharpness, log_spread, anchor.ridge, *intercept)
+
+    def _calibrate(self, anchor: Anchor, context: Points) -> tuple[Calibration, Tensor]:
+        """The calibration, and [B, OVERALL_STATISTICS] that tell the transformer how well it went."""
+        sizes, scores = context.once(read_cells).size.sum(1), anchor.held_out_scores
+        # A class's only row cannot be predicted from the rest. It tells how common the class is, and nothing more.
+        checked = anchor.labels * (sizes > 1.5)[:, None, :, None]
+        if self.uses_platt_scaling:
+            is_checked = checked.any(-2, keepdim=True)[:, None]
+            calibration = self.platt_scaling(scores * is_checked, anchor.labels, context.once(typical_cosine))
+        else:
+            calibration = calibrate_on_grid(scores, checked)
+        count = checked.sum((1, 2, 3))
+        summaries = [
+            ((calibration.log_probs * checked).sum((1, 2, 3)) / count.clamp_min(1)).exp(),
+            (scores[:, 0] * checked).sum((1, 2, 3)) / count.clamp_min(1),
+            saturating(count / 10),
+            saturating(sizes.mean(-1)),
+            saturating((sizes > 0).sum(-1)),
+        ]
+        sharpness = calibration.log_sharpness - TYPICAL_LOG_SHARPNESS.to(count)
+        return calibration, torch.cat([torch.stack(summaries, -1), sharpness], -1)
 
     def _condition(self, z: Tensor, context: Points) -> DiagonalNormal:
         weighing, cells = context.once(self.weigh), context.once(read_cells)
@@ -89,7 +124,10 @@ class PrototypePrior(nn.Module):
         centroid = torch.addcmul(totals.sum(1, keepdim=True), extra, totals)
         sharpness = (weighing.log_sharpness[:, None] + z[..., :SELF_RELIANCE]).clamp_max(6).exp()
         length = torch.linalg.vector_norm(centroid, dim=-1, keepdim=True).clamp_min(1e-6)
-        from_ridge = sharpness[..., RIDGE_SHARPNESS, None] * context.once(read_anchor, self.shuffle_odds).ridge
+        from_ridge = sharpness[..., RIDGE_SHARPNESS, None] * weighing.ridge
         loc = torch.addcmul(from_ridge, sharpness[..., CENTROID_SHARPNESS, None] / length, centroid)
         scale = 0.5 * (weighing.log_spread[:, None] + z[..., SPREAD]).clamp(-5, 3).exp()
+        loc[..., -1] += weighing.last_weight
+        # Rows have about unit length, so a spherical w can carry the doubt about the intercept.
+        scale = (scale.square() + weighing.intercept_variance).sqrt()
         return DiagonalNormal(loc, scale[..., None], event_dims=2)

@@ -1,6 +1,7 @@
 """What a classification context says, in closed form: centroids, a ridge fit, and how well they hold up.
 
-Nothing here is trained, and nothing depends on the order or the number of the classes. Features have about unit length.
+Nothing here is trained, and nothing depends on the order or the number of the classes. Features have about unit length,
+and the last is a constant.
 """
 
 import math
@@ -14,12 +15,10 @@ from hnp_pyro.episode import Points
 
 RIDGE = 1.0
 VOTE_SHARPNESS = 4.0  # the logit by which a typical cell prefers its own class in the other tasks
+AGREEMENT_NOISE = 0.7  # in typical cosines: what the best task's agreement can reach where labels are random
+PRIOR_PAIRS = 2
 ENOUGH_ROWS = 8  # for each class, before a task may leave the pooled ridge fit for its own
-# Candidate inverse temperatures for the centroids and for the ridge fit, with a weak prior over the pairs.
-SHARPNESS = torch.cartesian_prod(torch.tensor([0.7, 3.0, 7.0, 14.0, 28.0]), torch.tensor([1.0, 2.5, 5.0, 10.0, 20.0]))
-TYPICAL_LOG_SHARPNESS = torch.tensor([7.0, 5.0]).log()
-SHARPNESS_PRIOR = -(SHARPNESS.log() - TYPICAL_LOG_SHARPNESS).square().sum(-1) / 2
-CELL_STATISTICS, OVERALL_STATISTICS = 8, 7
+CELL_STATISTICS = 8
 
 
 class Cells(NamedTuple):
@@ -50,51 +49,72 @@ def own_row_statistics(points: Points) -> Tensor:
 
 
 class Anchor(NamedTuple):
+    """Two scores for each class: the cosine to its centroid, and a ridge fit to its labels."""
+
     trust: Tensor  # [B, M, O]: low where a cell's label disagrees with the other tasks'
     ridge: Tensor  # [B, M or 1, O, F]
-    log_sharpness: Tensor  # [B, 2], for centroids and ridge, by leave-one-out
+    held_out_scores: Tensor  # [B, 2, M, O, N]: each row's, by leave-one-out
+    labels: Tensor  # [B, M, O, N]: the given labels, weighed by their trust
     cell_statistics: Tensor  # [B, M, O, CELL_STATISTICS]
-    overall: Tensor  # [B, OVERALL_STATISTICS]
 
 
 @torch.no_grad()
-def read_anchor(shuffle_odds: Tensor, context: Points) -> Anchor:
+def read_anchor(shuffle_odds: Tensor, context: Points, against_chance: bool = True) -> Anchor:
+    """`against_chance` allows for what random labels would give. Models in formats 1 and 2 do without."""
     cells = context.once(read_cells)
-    task_trust, distrust, cell_statistics = _agreement(cells, shuffle_odds)
+    noise = against_chance * AGREEMENT_NOISE * context.once(typical_cosine)[:, None]
+    task_trust, distrust, cell_statistics = _agreement(cells, shuffle_odds, noise)
     x, y = context.x.flatten(1, 2), context.y.flatten(1, 2)
     weight = (task_trust * context.mask - (context.y * distrust[:, :, None]).sum(-1)).view(len(x), -1, 1)
-    trust = task_trust - distrust
+    trust, removed = task_trust - distrust, y * weight
+
     ridge, ridge_scores = _unless_better_alone(context, *_ridge(x, y, weight))
+    ridge, ridge_of_sum = ridge.tensor_split([-1], 2)
+    ridge_scores, score_of_sum = ridge_scores.tensor_split([-1], 2)
 
     # Cosine of each row to each class's centroid, with the row taken out of its own.
     totals = (trust[..., None] * cells.total).sum(1)
-    products, removed = x @ totals.mT, y * weight
-    own_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
+    products, own_square = x @ totals.mT, torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
     lengths = totals.square().sum(-1)[:, None] - removed * (2 * products - removed * own_square)
-    cosines = (products - removed * own_square) * lengths.clamp_min(1e-4).rsqrt()
+    products = products - removed * own_square
 
-    class_count = cells.size.sum(1)
-    # A class's only row cannot be predicted from the rest, and a guessed label (below 1) would only confirm itself.
-    held_out = removed * y.floor() * (class_count > 1.5)[:, None]
-    scores = torch.stack([cosines.mT, ridge_scores.mT], 1)
-    logits = (SHARPNESS.to(x) @ scores.flatten(2)).unflatten(2, scores.shape[2:])
-    fit = logits.log_softmax(2).flatten(2) @ held_out.mT.flatten(1)[..., None]
-    beliefs = (fit[..., 0] + SHARPNESS_PRIOR.to(x)).softmax(-1)
-    log_sharpness, checked = beliefs @ SHARPNESS.to(x).log(), held_out.sum((1, 2))
-    # Too sharp costs far more than too blunt, and a few rows that were all easy prove little.
-    log_sharpness = log_sharpness - 6 / (6 + checked[:, None])
-    summaries = [
-        ((beliefs * fit[..., 0]).sum(-1) / checked.clamp_min(1)).exp(),
-        (cosines * held_out).sum((1, 2)) / checked.clamp_min(1),
-        saturating(checked / 10),
-        saturating(class_count.mean(-1)),
-        saturating((class_count > 0).sum(-1)),
-    ]
-    overall = torch.cat([torch.stack(summaries, -1), log_sharpness - TYPICAL_LOG_SHARPNESS.to(x)], -1)
-    return Anchor(trust, ridge, log_sharpness, cell_statistics, overall)
+    if against_chance:
+        # A held-out row leaves its class one row short, which gives it away where rows are centred on their own mean.
+        # So an average row takes its place in the centroid, and the ridge fit is to labels less the others' shares.
+        sizes = removed.sum(1, keepdim=True)
+        others = (sizes - removed).sum(-1, keepdim=True).clamp_min(1e-6)
+        products = products + removed * products.sum(-1, keepdim=True) / others
+        ridge_scores = ridge_scores - score_of_sum * _centred((sizes - removed) / others)
+        ridge = ridge - ridge_of_sum * _centred(functional.normalize(sizes, p=1, dim=-1))[..., None]
+    scores = torch.stack([products * lengths.clamp_min(1e-4).rsqrt(), ridge_scores], 1).unflatten(
+        2, context.y.shape[1:3]
+    )
+    labels = (removed * y.floor()).view_as(context.y)  # a guessed label, which is below 1, would only confirm itself
+    return Anchor(trust, ridge, scores.mT.contiguous(), labels.mT.contiguous(), cell_statistics)
 
 
-def _agreement(cells: Cells, shuffle_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+@torch.no_grad()
+def typical_cosine(context: Points) -> Tensor:
+    """[B]: the standard deviation of the cosine between two rows. It is small where rows spread over many dimensions.
+
+    What it would be with independent features counts as a few pairs, so that two rows have a value too.
+    """
+    x, rows = context.x.flatten(1, 2)[..., :-1], context.mask.sum((1, 2))
+    gram, squares, pairs = x @ x.mT if x.shape[1] <= x.shape[2] else x.mT @ x, x.square(), rows * (rows - 1)
+    lengths = squares.sum(-1)
+    total = x.sum(1).square().sum(-1) - lengths.sum(-1)
+    scatter = gram.square().sum((1, 2)) - lengths.square().sum(-1) - total.square() / pairs.clamp_min(1)
+    if_independent = squares.sum(1).square().sum(-1) / rows.clamp_min(1).square()
+    return (
+        (scatter.clamp_min(0) + PRIOR_PAIRS * if_independent) / ((pairs - 2).clamp_min(0) + PRIOR_PAIRS) + 1e-4
+    ).sqrt()
+
+
+def _centred(labels: Tensor) -> Tensor:
+    return labels - labels.mean(-1, keepdim=True)
+
+
+def _agreement(cells: Cells, shuffle_odds: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """How much nearer each cell is to its own class in the other tasks than to their other classes.
 
     The results are each task's trust [B, M, 1], how much less each of its cells gets [B, M, O], and their statistics.
@@ -115,12 +135,15 @@ def _agreement(cells: Cells, shuffle_odds: Tensor) -> tuple[Tensor, Tensor, Tens
     relative = (agreement / best).clamp_min(-1).where(compared > 0, 1)
     # With few cells to compare, disagreement may be chance.
     doubt = 0.3 * (-compared).exp().sqrt()
-    trust = (12 * (relative + doubt - 0.35)).sigmoid().clamp_min(0.01)
+    # Where even the best agreement is no more than noise, no task can be told from the others.
+    reliability = 1 / (1 + (noise / best) ** 4)
+    trust = (reliability * 12 * (relative + doubt - 0.35) + (1 - reliability) * 3).sigmoid().clamp_min(0.01)
     tightness = torch.linalg.vector_norm(cells.total, dim=-1) / cells.size.clamp_min(1)
     statistics = own, usual, rivals.amax(-1), tightness, saturating(cells.size), saturating(witnesses)
     per_task = (value[..., None].expand_as(own) for value in (agreement, relative))
     # It takes two other tasks to outvote one.
-    distrust, is_cleared = _shuffled(likeness / best[..., None, None], present * (witnesses > 1), shuffle_odds)
+    votes = likeness * (reliability / best)[..., None, None]
+    distrust, is_cleared = _shuffled(votes, present * (witnesses > 1), shuffle_odds)
     trust = (trust / trust.amax(-1, keepdim=True))[..., None]
     trust = trust + is_cleared * (1 - trust)
     return trust, distrust.minimum(trust - 0.01).clamp_min(0), torch.stack([*statistics, *per_task], -1)
@@ -147,16 +170,19 @@ def _unless_better_alone(context: Points, pooled: Tensor, scores: Tensor) -> tup
     alone = _ridge(context.x.flatten(0, 1), context.y.flatten(0, 1), mask.flatten(0, 1).to(pooled))
     own, own_scores = (part.unflatten(0, (batch, tasks)) for part in alone)
     scores, count = scores.view_as(own_scores), mask.sum(2, keepdim=True)
-    wanted = context.y - context.y.mean(-1, keepdim=True)
-    errors = [((each - wanted) * mask).square().sum((2, 3), keepdim=True) + 1e-6 for each in (scores, own_scores)]
+    misses = (each[..., :-1] - _centred(context.y) for each in (scores, own_scores))
+    errors = [(each * mask).square().sum((2, 3), keepdim=True) + 1e-6 for each in misses]
     share = (count / 2 * (errors[0] / errors[1]).log() - 4).sigmoid() * (count >= ENOUGH_ROWS * classes)
     return pooled[:, None].lerp(own, share), scores.lerp(own_scores, share).flatten(1, 2)
 
 
 def _ridge(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Weighted ridge regression on the labels: weights [B, O, F], and each row's leave-one-out scores [B, rows, O]."""
+    """Weighted ridge regression on the labels, and last on their sum.
+
+    The results are the weights [B, O + 1, F], and each row's leave-one-out scores [B, rows, O + 1].
+    """
     root = weight.sqrt()
-    y = y - y.mean(-1, keepdim=True)
+    y = torch.cat([_centred(y), y.sum(-1, keepdim=True)], -1)
     design, is_wide = x * root, x.shape[1] <= x.shape[2]
     gram = design @ design.mT if is_wide else design.mT @ design
     gram.diagonal(dim1=-2, dim2=-1).add_(RIDGE)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from hnp_pyro.data.sphere import SphereScaler
 from hnp_pyro.parts.classification import PrototypePrior
 
 Names = Mapping[type[nn.Module], tuple[str, ...]]  # a name stands for all the tensors under it
@@ -12,6 +13,7 @@ Names = Mapping[type[nn.Module], tuple[str, ...]]  # a name stands for all the t
 # The tensors that each format lacks, as do those before it. Each has no effect while it is zero.
 MISSING: dict[int, Names] = {
     1: {PrototypePrior: ("shuffle_odds",)},
+    2: {PrototypePrior: ("platt_scaling", "uses_platt_scaling"), SphereScaler: ("unshifted_odds", "unshifted_chance")},
 }
 
 
