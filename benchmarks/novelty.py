@@ -1,6 +1,6 @@
 """Telling rows of other classes from those of the context's, with half of the queries from each.
 
-    python benchmarks/novelty.py MODEL POOL.npz
+    python benchmarks/novelty.py MODEL POOL.npz [--untrained]
 
 Prints the AUROC of each score within an episode, and what abstaining at a few rates gives up and catches.
 """
@@ -36,8 +36,11 @@ def scores(classifier: HNPClassifier, context: Pool, query: Pool) -> dict[str, n
 
 
 if __name__ == "__main__":
-    args = parser_for(__doc__, episodes=300).parse_args()
-    model, pool = model_and_rows(args)
+    parser = parser_for(__doc__, episodes=300)
+    parser.add_argument("--untrained", action="store_true", help="score the untrained prior on the same rows")
+    args = parser.parse_args()
+    trained, pool = model_and_rows(args)
+    model = None if args.untrained else trained
     areas, shares = [], []
     for context, query in draw(pool, args, outside=0.5):
         classifier, is_outside = HNPClassifier(model).fit(context.x, context.y, context.task), query.y == OUTSIDE

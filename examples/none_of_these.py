@@ -6,7 +6,7 @@ import hnp_pyro
 from hnp_pyro.data.synthetic import camera_pool
 
 pool = camera_pool()
-model = hnp_pyro.train(pool, steps=250)  # this also calibrates abstention, on the validation classes
+model = hnp_pyro.train(pool, steps=250)  # abstention weighs its validation classes against the labelled rows
 
 new = pool.take(pool.split == "test")
 is_taught = np.isin(new.y, np.unique(new.y)[:4])

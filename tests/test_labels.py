@@ -110,20 +110,55 @@ def test_a_saved_model_abstains_at_about_the_rate_asked_for(model, cameras, tmp_
     for rate in 0.15, 0.4:
         labels = classifier.predict(rest.x, rest.task, abstain=rate)
         is_answered = labels.astype(bool)
-        assert rate / 3 < 1 - is_answered.mean() < 2 * rate
+        assert rate / 3 < 1 - is_answered.mean() < 1.5 * rate
         assert (labels[is_answered] == classifier.predict(rest.x, rest.task)[is_answered]).all()
 
 
-def test_abstaining_needs_calibration(cameras, sides):
+def test_one_row_a_class_needs_calibration_to_abstain(cameras, sides):
     known, rest, outside = sides
-    model = hnp_pyro.build(cameras)
-    with pytest.raises(InputError, match="hnp_pyro.calibrate"):
+    model, known = hnp_pyro.build(cameras), known.take(known.task == "sharp")
+    with pytest.raises(InputError, match="second row.*hnp_pyro.calibrate"):
         fitted(model, known).predict(rest.x, rest.task, abstain=0.05)
     with pytest.raises(InputError, match="two classes with two rows"):
         hnp_pyro.calibrate(model, outside.take([0, 20]))
     hnp_pyro.calibrate(model, outside)
     classifier = fitted(model, known)
-    assert classifier.is_novel(outside.x, outside.task).mean() > 3 * classifier.is_novel(rest.x, rest.task).mean()
+    assert classifier.is_novel(outside.x, outside.task).mean() > 2 * classifier.is_novel(rest.x, rest.task).mean()
+
+
+def lost_and_caught(model, sizes, noise, width, rate, draws):
+    """The shares of known and of other rows that are called novel, for Gaussian classes of the given sizes."""
+    rng, y, asked, shares = np.random.default_rng(0), np.arange(len(sizes)).repeat(sizes), np.arange(400) % 8, []
+    for _ in range(draws):
+        centres = rng.normal(size=(8, width))
+        x, queries = (centres[each] + noise * rng.normal(size=(len(each), width)) for each in (y, asked))
+        is_novel = HNPClassifier(model).fit(x, y).is_novel(queries, rate=rate)
+        shares.append([is_novel[asked < len(sizes)].mean(), is_novel[asked >= len(sizes)].mean()])
+    return np.mean(shares, 0)
+
+
+@pytest.mark.parametrize(("sizes", "width", "draws"), [([4] * 4, 128, 8), ([4] * 4, 12, 8), ([200, 60, 20], 12, 2)])
+def test_the_untrained_prior_abstains_at_about_the_rate_asked_for(sizes, width, draws):
+    lost, caught = lost_and_caught(None, sizes, 0.7, width, 0.1, draws)
+    assert 0.04 < lost < 0.15 and caught > 0.6
+
+
+def test_labelled_rows_correct_a_calibration_on_tighter_classes():
+    rng, y = np.random.default_rng(1), np.arange(30).repeat(25)
+    x = rng.normal(size=(30, 128))[y] + 1.4 * rng.normal(size=(750, 128))
+    model = hnp_pyro.train(Pool(x, label=y), steps=0, progress=False)
+    one_row, many_rows = (lost_and_caught(model, [size] * 4, 1.8, 128, 0.1, draws=3)[0] for size in (1, 100))
+    assert one_row > 0.25 and 0.05 < many_rows < 0.15
+
+
+def test_abstaining_ignores_row_order_class_names_and_other_queries(sides):
+    _, rest, outside = sides
+    known = rest.take(np.arange(0, len(rest), 7))
+    other = known.take(np.random.default_rng(0).permutation(len(known)))
+    other = Pool(other.x, label=9 - np.unique(other.y, return_inverse=True)[1], task=other.task)
+    is_novel = fitted(None, known).is_novel(outside.x, outside.task, 0.2)
+    assert 0 < is_novel.mean() < 1
+    assert (fitted(None, other).is_novel(outside.x[::2], outside.task[::2], 0.2) == is_novel[::2]).all()
 
 
 def test_bad_requests_are_refused(model, cameras, sides):

@@ -1,10 +1,12 @@
 """None of these: how far a query is from every class of the context, and how far is too far.
 
 Class probabilities cannot say, because they sum to 1 and ignore what the classes' w have in common. The score uses
-the direction of each class's w in the query's task, and the nearest labelled row.
+the direction of each class's w in the query's task, and the nearest labelled row. The threshold weighs what the
+validation classes needed against what the context's own rows need when they are held out.
 """
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from hnp_pyro.contract import Model
 from hnp_pyro.data.pool import Pool
 from hnp_pyro.data.splits import group_rows
 from hnp_pyro.errors import InputError
+from hnp_pyro.labels.held_out import PRIOR_ROWS, HeldOut, hold_out
 from hnp_pyro.labels.support import require_prototypes
 
 NEAREST_ROW_WEIGHT = 1 / 3
@@ -23,6 +26,8 @@ RATES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)  # those in between ar
 CLASS_SIZES = (1, 4, 20)  # labelled rows a class, over all tasks: more rows bring known queries closer
 EPISODES, WAYS, QUERIES = 16, 5, 24  # for each of those sizes
 RECORD_KEY = "abstention"
+# Holding out refits the context, so it waits for the first request, and is done once.
+_HELD_OUT: WeakKeyDictionary[Conditioned, HeldOut | None] = WeakKeyDictionary()
 
 
 def novelty(fitted: Conditioned, x: np.ndarray, task: np.ndarray) -> np.ndarray:
@@ -31,26 +36,59 @@ def novelty(fitted: Conditioned, x: np.ndarray, task: np.ndarray) -> np.ndarray:
 
 
 def is_novel(fitted: Conditioned, x: np.ndarray, task: np.ndarray, rate: float) -> np.ndarray:
-    """[rows]: true where the novelty is higher than all but `rate` of the validation rows of known classes had."""
+    """[rows]: true where the novelty is higher than all but `rate` of the known classes' rows should have."""
     if not RATES[0] <= rate <= RATES[-1]:
         raise InputError(
             f"The abstention rate is the share of known rows to give up, from {RATES[0]} to {RATES[-1]}, not {rate}."
         )
     score, nearest_class = _measure(fitted, x, task)
-    if not (found := fitted.model.record.training.get(RECORD_KEY)):
+    if fitted not in _HELD_OUT:
+        _HELD_OUT[fitted] = hold_out(fitted, novelty)
+    held_out, found = _HELD_OUT[fitted], fitted.model.record.training.get(RECORD_KEY)
+    if held_out is None and not found:
         raise InputError(
-            "Abstaining needs a model calibrated on validation classes, and this one is not: train one, or call "
-            "hnp_pyro.calibrate(model, pool) on labelled rows that it was not trained on."
+            "One labelled row a class cannot show how much a class varies. To abstain, label a second row of some "
+            "classes, or use a model calibrated on validation classes by hnp_pyro.train or hnp_pyro.calibrate."
         )
+    class_size, thresholds, weights = np.bincount(fitted.y.cpu().numpy())[nearest_class], [], []
+    if found:
+        threshold, if_missing = _validation_threshold(found, rate, class_size)
+        score = score - _offsets(found["task_offsets"], task) - if_missing * _share_missing(fitted, task)
+        held_out = held_out and _without_offsets(held_out, found["task_offsets"])
+        thresholds.append(threshold)
+        weights.append(PRIOR_ROWS)
+    if held_out:
+        task_offsets = held_out.task_offsets()
+        score = score - _offsets(task_offsets, task)
+        thresholds.append(_without_offsets(held_out, task_offsets).threshold(rate, class_size))
+        weights.append(len(held_out.novelty))
+    return score > np.average(thresholds, 0, weights)
+
+
+def _validation_threshold(found: dict[str, Any], rate: float, class_size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For a task with labelled rows of the class, and how much higher it is for a task without."""
     by_size = [np.interp(rate, found["rates"], thresholds) for thresholds in found["thresholds"]]
-    y, (names, which) = fitted.y.cpu().numpy(), np.unique(task, return_inverse=True)
-    own_classes = np.array([len(np.unique(y[fitted.names[fitted.task] == name])) for name in names])
-    task_offset = np.array([found["task_offsets"].get(name, 0.0) for name in names])
     threshold, own_row_offset = (
-        np.interp(np.log(np.bincount(y)[nearest_class]), np.log(found["class_sizes"]), values)
+        np.interp(np.log(class_size), np.log(found["class_sizes"]), values)
         for values in (by_size, found["own_row_offsets"])
     )
-    return score > threshold + task_offset[which] + own_row_offset * own_classes[which] / fitted.classes
+    return threshold + own_row_offset, -own_row_offset
+
+
+def _share_missing(fitted: Conditioned, task: np.ndarray) -> np.ndarray:
+    """[rows]: the share of the classes that have no labelled row in the row's task."""
+    y, (names, which) = fitted.y.cpu().numpy(), np.unique(task, return_inverse=True)
+    own_classes = np.array([len(np.unique(y[fitted.names[fitted.task] == name])) for name in names])
+    return 1 - own_classes[which] / fitted.classes
+
+
+def _offsets(by_task: dict[str, float], task: np.ndarray) -> np.ndarray:
+    names, which = np.unique(task, return_inverse=True)
+    return np.array([by_task.get(name, 0.0) for name in names])[which]
+
+
+def _without_offsets(held_out: HeldOut, by_task: dict[str, float]) -> HeldOut:
+    return held_out._replace(novelty=held_out.novelty - _offsets(by_task, held_out.task))
 
 
 def calibrate(model: Model, pool: Pool) -> None:
