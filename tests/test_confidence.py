@@ -97,3 +97,9 @@ def test_platt_scaling_finds_the_posterior_mode():
     found = PlattScaling((1.0, 1.0), 1.2, [(1.5, 0.7)]).double()(scores, labels, torch.tensor([2 / 3]).double())
     assert_close(found.log_sharpness[0], log_sharpness, atol=0.02, rtol=0)
     assert_close(found.intercept[0].softmax(-1), (shared + own.view(4, 3)).softmax(-1), atol=0.01, rtol=0)
+
+
+def test_rare_classes_keep_their_base_rates():
+    rng, sizes = np.random.default_rng(0), np.array([1500, 300, 100, 50, 20, 10, 10, 5, 5])
+    classifier = HNPClassifier().fit(rng.normal(size=(2000, 4)), np.arange(9).repeat(sizes))
+    assert 2000 * classifier.predict_proba(rng.normal(size=(200, 4))).mean(0) == pytest.approx(sizes, rel=0.4)

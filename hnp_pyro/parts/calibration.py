@@ -50,7 +50,7 @@ class PlattScaling(nn.Module):
         self,
         median: Sequence[float] = (0.36, 0.5),
         log_deviation: float = 1.25,
-        intercept_deviations: Sequence[tuple[float, float]] = ((0, 0), (1.5, 0), (1.5, 0.3), (1.5, 0.7), (1.5, 1.5)),
+        intercept_deviations: Sequence[tuple[float, float]] = ((0, 0), (1.5, 0), (1.5, 0.4), (1.5, 1), (1.5, 2.5)),
     ) -> None:
         super().__init__()
         self.register_buffer("median", torch.tensor(median))
@@ -63,8 +63,10 @@ class PlattScaling(nn.Module):
         scores, labels, classes = scores[:, None], labels[:, None, None], labels.shape[-2]
         free = max(classes - 1, 1) / classes  # a softmax ignores what all its logits share
         log_median = (self.median * free / typical_cosine[:, None, None]).log()
-        pairs = len(self.intercept_deviations)
-        estimate = _Estimate(log_median.expand(-1, pairs, -1), labels.new_zeros(len(labels), pairs, *labels.shape[2:5]))
+        # From zero, a rare class's intercept would need many more steps.
+        log_counts = labels.sum((3, 5))[..., None, :].log1p().expand(-1, -1, -1, labels.shape[3], -1)
+        start = (log_counts - log_counts.mean(-1, keepdim=True)) * (self._variances[0] > 0)
+        estimate = _Estimate(log_median.expand(-1, len(self.intercept_deviations), -1), start)
         for _ in range(NEWTON_STEPS):
             estimate, curvature = self._newton_step(estimate, scores, labels, log_median)
         log_probs = _logits(estimate, scores)[1].log_softmax(-2)

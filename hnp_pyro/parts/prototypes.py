@@ -86,9 +86,8 @@ def read_anchor(shuffle_odds: Tensor, context: Points, against_chance: bool = Tr
         products = products + removed * products.sum(-1, keepdim=True) / others
         ridge_scores = ridge_scores - score_of_sum * _centred((sizes - removed) / others)
         ridge = ridge - ridge_of_sum * _centred(functional.normalize(sizes, p=1, dim=-1))[..., None]
-    scores = torch.stack([products * lengths.clamp_min(1e-4).rsqrt(), ridge_scores], 1).unflatten(
-        2, context.y.shape[1:3]
-    )
+    cosines = products * lengths.clamp_min(1e-4).rsqrt()
+    scores = torch.stack([cosines, ridge_scores], 1).unflatten(2, context.y.shape[1:3])
     labels = (removed * y.floor()).view_as(context.y)  # a guessed label, which is below 1, would only confirm itself
     return Anchor(trust, ridge, scores.mT.contiguous(), labels.mT.contiguous(), cell_statistics)
 
@@ -105,9 +104,8 @@ def typical_cosine(context: Points) -> Tensor:
     total = x.sum(1).square().sum(-1) - lengths.sum(-1)
     scatter = gram.square().sum((1, 2)) - lengths.square().sum(-1) - total.square() / pairs.clamp_min(1)
     if_independent = squares.sum(1).square().sum(-1) / rows.clamp_min(1).square()
-    return (
-        (scatter.clamp_min(0) + PRIOR_PAIRS * if_independent) / ((pairs - 2).clamp_min(0) + PRIOR_PAIRS) + 1e-4
-    ).sqrt()
+    variance = (scatter.clamp_min(0) + PRIOR_PAIRS * if_independent) / ((pairs - 2).clamp_min(0) + PRIOR_PAIRS)
+    return (variance + 1e-4).sqrt()
 
 
 def _centred(labels: Tensor) -> Tensor:
