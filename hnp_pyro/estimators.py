@@ -153,10 +153,10 @@ class HNPClassifier(ClassifierMixin, _Estimator):
 
 
 class HNPRegressor(RegressorMixin, _Estimator):
-    """Few-shot regression for related tasks. With no model it uses the untrained prior.
+    """Few-shot regression for related tasks. With no model it uses the shipped pretrained weights.
 
     Results have a column axis if the y given to `fit` had one. A model trained with a window slides it along the
-    first input; `window`, such as "24h" along dates, does the same for the untrained prior.
+    first input; `window`, such as "24h" along dates, does the same with no model.
     """
 
     _kind = "regression"

@@ -53,7 +53,8 @@ class HNP(Model):
     def model(self, episode: Episode, w_samples: int = 1, kl_weight: float = 1.0) -> None:
         """Eq. 2 and 3. Under `poutine.uncondition` it draws y instead of observing it."""
         self.declare_parameters()
-        context, target = episode.handover.pop(self._handover_key(), None) or self._embed(episode)
+        from_guide = episode.handover.pop(self._handover_key(), None)
+        context, target = from_guide or self._embed(episode)
         episodes = each_episode(target)
         if self.h_prior is not None:
             with episodes:

@@ -89,7 +89,9 @@ def test_each_column_has_its_own_noise():
 
 
 def test_targets_that_are_close_by_chance_are_not_taken_for_other_units(pools):
-    regressor = HNPRegressor(hnp_pyro.build(pools["regression"])).fit([-3, 0, 3], [0.5, 0.503, 0.498], task="new")
+    regressor = HNPRegressor(hnp_pyro.build(pools["regression"], "paper")).fit(
+        [-3, 0, 3], [0.5, 0.503, 0.498], task="new"
+    )
     assert regressor.predict([1.5], return_std=True)[1] > 0.1
 
 

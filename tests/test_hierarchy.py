@@ -106,7 +106,7 @@ def test_the_marginal_likelihood_is_a_student_t_density_of_the_warped_rows(infer
         torch.eye(17) + x[:, :shared] @ x[:, :shared].T + (task[:, None] == task) * (x[:, shared:] @ x[:, shared:].T)
     )
     density = stats.multivariate_t(shape=covariance, df=one.values.by_name()["confidence"].exp().item())
-    expected = density.logpdf(seen.y[0][mask][:, 0]) + seen.warp.forward(context.y)[1][0][mask].log().sum()
+    expected = density.logpdf(seen.y[0][mask][:, 0]) + seen.warp.forward(context.y)[1][0][mask].log().sum().item()
     assert hypotheses.log_marginal_likelihood(seen, context.y).item() == pytest.approx(expected, abs=1e-4)
 
 

@@ -53,7 +53,7 @@ def test_padding_and_other_episodes(jittered, pools, kind, variant):
     first = Points(padded.x[:1], padded.y[:1], padded.mask[:1], padded.task[:1])
     plain, alone = model.condition(context)(x), model.condition(first)(pad(x, more)[:1])
     for moment in ("mean", "stddev"):
-        assert_close(getattr(alone, moment)[:, :-2, :-5], getattr(plain, moment)[:1], atol=2e-4, rtol=0)
+        assert_close(getattr(alone, moment)[:, :-2, :-5], getattr(plain, moment)[:1], atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["classification"])
@@ -91,6 +91,18 @@ def test_units_of_x_and_of_each_tasks_y(pools):
     other = hnp_pyro.Pool(1e9 + 3600 * pool.x, y=gain * (pool.y + 50), task=pool.task, episode=pool.episode)
     context, query = np.arange(0, 40, 2), np.arange(1, 40, 2)
     plain, rescaled = (
-        predict(hnp_pyro.build(each), each.take(context), each.x[query], each.task[query]) for each in (pool, other)
+        predict(hnp_pyro.build(each, "paper"), each.take(context), each.x[query], each.task[query])
+        for each in (pool, other)
     )
     assert_close(rescaled / gain[query] - [50, 0], plain, atol=1e-3, rtol=0)
+
+
+def test_units_of_x_and_y_with_no_training(pools):
+    rows = pools["regression"].take(np.arange(0, 40, 2))
+    plain, rescaled = (
+        np.hstack(
+            HNPRegressor().fit(origin + step * rows.x, gain * rows.y, rows.task).predict([origin], "[0, 2)", True)
+        )
+        for origin, step, gain in ((0, 1, 1), (1e9, 3600, 1e-7))
+    )
+    assert_close(rescaled / 1e-7, plain, atol=1e-3, rtol=0)

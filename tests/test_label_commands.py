@@ -23,7 +23,6 @@ def folder(tmp_path_factory):
     pool.save(folder / "pool.npz")
     pool.take(is_known).save(folder / "known.npz")
     pool.take((pool.split == "test") & ~is_known).save(folder / "new.npz")
-    hnp_pyro.save(hnp_pyro.build(pool), folder / "uncalibrated")
 
     table = pd.DataFrame(pool.x).add_prefix("f").assign(camera=pool.task, name=np.where(is_known, pool.y, None))
     table[pool.split == "test"].to_csv(folder / "table.csv", index=False)
@@ -96,7 +95,6 @@ def test_each_episode_gets_its_own_suggestions():
         (f"predict {SERIES} --use-queries", "are for classification"),
         (f"predict {SERIES} --abstain 0", "are for classification"),
         (f"predict {POOLS} --abstain 5", "from 0.01 to 0.5"),
-        (f"predict {POOLS.replace('model', 'uncalibrated')} --abstain 0.1", "calibrated on validation classes"),
         (f"suggest {SERIES} -n 0", "at least 1"),
         (f"suggest {SERIES.replace('out.csv', 'series.csv')} --overwrite", "also an input"),
         ("suggest --context known.npz --out out.csv", "--query"),

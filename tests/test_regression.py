@@ -69,7 +69,8 @@ def test_a_task_with_one_row_or_equal_targets_is_taken_as_it_is(rows, values):
     assert_alike(band(x, y, task), band(*rows), within=0.3)
     own = HNPRegressor().fit(x, y, task=task).predict_band(GRID[:1], task="c")
     assert own.low < 12 < own.high and abs(own.mean - 12) < 2
-    assert HNPRegressor().fit(GRID[: len(values)], values).predict(GRID[:1]) == pytest.approx(12, rel=0.25)
+    alone = HNPRegressor().fit(GRID[: len(values)], values)
+    assert alone.predict_quantiles(GRID[:1], quantiles=[0.5]) == pytest.approx(12, rel=0.1)
 
 
 def test_tasks_in_different_units_still_help_each_other(rows):

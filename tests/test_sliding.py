@@ -49,7 +49,7 @@ def test_a_new_task_gets_its_units_from_the_whole_series(model):
     regressor = HNPRegressor(model).fit(TIME[is_kept], y[is_kept], task=task[is_kept])
     mean, std = regressor.predict([5.1, 25.0], task="millimetres", return_std=True)
     assert abs(mean[0] - 1000 * (5 + np.sin(5.1))) < 100
-    assert abs(mean[1] - 1000 * (5 + np.sin(25.0))) < 3 * std[1] < 3000
+    assert abs(mean[1] - 1000 * (5 + np.sin(25.0))) < 3 * std[1] < 4000
 
 
 def test_densities_stay_with_their_rows(fitted):

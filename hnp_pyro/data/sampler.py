@@ -209,7 +209,8 @@ class NewGroupSampler:
         for place, task in np.ndenumerate(tasks):
             rows = self.cells[task]
             if self.is_new[task]:
-                _deal(rows, context[place], target[place], min(rng.integers(1, NEW_GROUP_ROWS + 1), len(rows) - 1), rng)
+                shots = int(rng.integers(1, NEW_GROUP_ROWS + 1))
+                _deal(rows, context[place], target[place], min(shots, len(rows) - 1), rng)
             else:
                 _deal(rows, context[place], target[place][:0], min(size, len(rows)), rng)
         return Draw(context, target, tasks, np.ones(batch, bool))

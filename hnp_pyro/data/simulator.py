@@ -28,8 +28,11 @@ def simulate_batch(rng: np.random.Generator) -> Episode:
     count = int(np.clip(ROWS_A_BATCH // (sizes.tasks * (sizes.rows + sizes.queries / 3)), 2, MOST_EPISODES))
     x, y, mask = (torch.from_numpy(np.stack(each)) for each in zip(*(_table(rng, sizes) for _ in range(count))))
     x, y, task = (x * mask[..., None]).float(), (y * mask)[..., None], torch.zeros(mask.shape[:2], dtype=torch.long)
-    sides = (each.split([sizes.rows, sizes.queries], 2) for each in (x, y, mask))
-    return Episode(*(Points(*side, task) for side in zip(*sides)))
+    context, target = (
+        Points(x[:, :, side], y[:, :, side], mask[:, :, side], task)
+        for side in (slice(sizes.rows), slice(sizes.rows, None))
+    )
+    return Episode(context, target)
 
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:

@@ -93,10 +93,8 @@ def _task_spreads(fitted: Conditioned, context: Points) -> Tensor:
     scaler, tokens = fitted.model.scaler, context.task[0]
     if not isinstance(scaler, InputScaler):
         return context.y.new_ones(len(tokens), 1)
-    return (
-        scaler.usual(tokens).scale
-        * scaler.series_units(tokens, tokens, fitted.x, fitted.y, fitted._tensor(fitted.task)).scale
-    )
+    own = scaler.series_units(np.arange(len(tokens)), tokens, fitted.x, fitted.y, fitted._tensor(fitted.task))
+    return scaler.usual(tokens).scale * own.scale
 
 
 class _Scene:

@@ -27,6 +27,7 @@ from hnp_pyro.training.optim import FusedAdamW
 from hnp_pyro.training.validation import is_overflow, validation_nll
 
 VALIDATIONS, MIN_STEPS_BETWEEN = 8, 250
+STEPS_A_VALIDATION_BATCH = 14  # a small validation set is cheap enough to score more often
 PATIENCE = 4  # validations without a new best, after which a run that stops early does so
 # A run has diverged when, of this many steps, none has a finite gradient or most have a loss this far above the first.
 WATCHED_STEPS, EXPLOSION = 25, 1e4
@@ -65,7 +66,8 @@ class Run:
         reuse_freed_memory()
         if not state.curve:
             self._validate()
-        interval = math.ceil(steps / max(1, min(VALIDATIONS, steps // MIN_STEPS_BETWEEN)))
+        between = min(MIN_STEPS_BETWEEN, STEPS_A_VALIDATION_BATCH * len(self.validation))
+        interval = math.ceil(steps / max(1, min(VALIDATIONS, steps // between)))
         bar = tqdm(total=steps, initial=state.step, unit="step", disable=not progress, mininterval=0.5)
         with _saying_how_to_resume(state), bar:
             while not self._is_finished() and not has_diverged:

@@ -1,5 +1,6 @@
 """What an exact solve says of a hypothesis: which way its hyperparameters should move, and which rows do not fit."""
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from hnp_pyro.episode import Points
 from hnp_pyro.parts.regression.hyperprior import Hyperparameters
 from hnp_pyro.parts.regression.hypothesis import Hypothesis, combined, log_jacobian, solve
+
+ROWS_AT_ONCE = 8192
 
 
 class Diagnosis(NamedTuple):
@@ -23,9 +26,16 @@ class Diagnosis(NamedTuple):
     variance: Tensor  # [K, B, 1, 1, 1]: y's overall scale
 
 
+def diagnose(hypotheses: Hypothesis, context: Points) -> Diagnosis:
+    """A few hypotheses at a time, so that a large context fits in memory."""
+    step = max(1, ROWS_AT_ONCE // context.mask.numel())
+    some = (combined(itemgetter(slice(at, at + step)), hypotheses) for at in range(0, len(hypotheses.z), step))
+    return combined(lambda *each: torch.cat(each), *(_diagnose(each, context) for each in some))
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
-def diagnose(hypothesis: Hypothesis, context: Points) -> Diagnosis:
+def _diagnose(hypothesis: Hypothesis, context: Points) -> Diagnosis:
     # Copies, since autograd cannot use tensors that were made in inference mode.
     hypothesis = combined(lambda tensor: tensor.detach().clone(), hypothesis)
     context = Points(*(each.detach().clone() for each in (context.inputs, context.y, context.mask, context.task)))
@@ -39,12 +49,13 @@ def diagnose(hypothesis: Hypothesis, context: Points) -> Diagnosis:
         pull, precision = pull[..., None], precision[..., None].clamp_min(1e-12)
         variance = hypothesis.scale(misfit)[0][..., None, None, None]
         # The solve gives both terms' gradients in the features and y, and autograd takes them back from there.
-        of_fit = (pull / variance).float() * weights.float()[..., None, :], -pull / variance
-        of_complexity = leverage.float(), -torch.ones_like(jacobian)
+        of_fit = [(pull / variance).float() * weights.float()[..., None, :], -pull / variance]
+        of_complexity = [leverage.float(), -torch.ones_like(jacobian)]
+        # The gains are integrated out by Laplace's method, which gives their prior's variance the same two terms.
         gain, gain_variance = hypothesis.gain, log_gain_variance.exp()
         gain_precision = (hierarchy.shared_signal(weights)[..., None, None] / variance).float() / (gain.square() + 0.01)
-        of_fit += ((gain - 1).square() / gain_variance / 2,)
-        of_complexity += (1 / (2 + 2 / (gain_variance * gain_precision)),)
+        of_fit.append((gain - 1).square() / gain_variance / 2)
+        of_complexity.append(1 / (2 + 2 / (gain_variance * gain_precision)))
         *fit, gain_fit = torch.autograd.grad([seen.x, seen.y, log_gain_variance], leaves, of_fit, retain_graph=True)
         *complexity, gain_complexity = torch.autograd.grad([seen.x, jacobian, log_gain_variance], leaves, of_complexity)
         gain_pull = gain_fit - gain_complexity + gain_precision * (gain - 1)

@@ -43,7 +43,8 @@ class HypothesisGuide(nn.Module):
 def _score(seen: Points, target: Points) -> Tensor:
     """[K, B]: the sum of the targets' predictive log-densities."""
     query, (z, weights) = seen.hypothesis.view(target), ScalePrior()(seen).quadrature(Z_NODES)
-    rows = GaussianLikelihood(TaskNoise()).marginal(*HierarchyPrior()(z, seen).project(query.x), z, seen)
+    mean, variance = HierarchyPrior()(z, seen).project(query.x)
+    rows = GaussianLikelihood(TaskNoise()).marginal(mean, variance, z, seen)
     each_row = (unwarped(rows, query).log_prob(target.y) + weights.log().view(-1, 1, 1, 1, 1)).logsumexp(0)
     return each_row.where(target.mask, 0).sum((-2, -1))
 

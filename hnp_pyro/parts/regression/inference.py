@@ -1,7 +1,7 @@
 """The transformer that sets each hypothesis's hyperparameters from the context, in a few rounds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +80,7 @@ class HyperparameterTransformer(nn.Module):
         super().__init__()
         self.hyperprior, self.block, self.repeats = hyperprior, block, Repeats()
         facts = (fixed + found for fixed, found in zip(FIXED_FACTS, (4, 0, ROW_WIDTH + 2)))
-        self.levels = nn.ModuleList(Level(len(NAMES[name]), *sizes) for name, *sizes in zip(LEVELS, facts, DAMPING))
+        self.levels: Any = nn.ModuleList(map(Level, map(len, NAMES.values()), facts, DAMPING))
         self.round_tokens = nn.Parameter(0.1 * torch.randn(ROUNDS, WIDTH))
         self.from_episode, self.to_row = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, ROW_WIDTH)
         self.embed_row = mlp(ROW_FACTS, 2 * ROW_WIDTH, ROW_WIDTH)
@@ -92,7 +92,7 @@ class HyperparameterTransformer(nn.Module):
         hypothesis, log_occam, facts = self._start(context)
         locs, scales = hypothesis.values, [self.hyperprior.table(level)[1].to(context.inputs) for level in LEVELS]
         searches = [Search(*[torch.zeros_like(loc)] * 4) for loc in locs]
-        tokens, outlier_chance = [0.0] * len(LEVELS), hypothesis.outlier
+        tokens, outlier_chance = [context.inputs.new_zeros(())] * len(LEVELS), hypothesis.outlier
         for round_token in self.round_tokens:
             found = diagnose(hypothesis, context)
             rows = self.embed_row(row_facts(found, outlier_chance, context, hypothesis.units))
@@ -107,15 +107,10 @@ class HyperparameterTransformer(nn.Module):
             hypothesis = hypothesis._replace(
                 values=Hyperparameters(*values), expected=found.expected, outlier=outlier_chance / found.variance
             )
-            gain_variance = hypothesis.log_gain_variance().exp()
-            gain = 1 + found.gain_pull / (found.gain_precision + 1 / gain_variance)
-            hypothesis = hypothesis._replace(gain=gain)
+            gain_precision = found.gain_precision + 1 / hypothesis.log_gain_variance().exp()
+            hypothesis = hypothesis._replace(gain=1 + found.gain_pull / gain_precision)
 
-        laplace = sum((each.offset.square() + each.curvature.log()).sum((-2, -1)) / 2 for each in searches)
-        laplace += ((gain - 1).square() / gain_variance + (gain_variance * found.gain_precision).log1p()).sum(
-            (-3, -2, -1)
-        ) / 2
-        log_occam = log_occam - (laplace + OUTLIER_COST * outlier_chance.sum((-3, -2, -1))).detach()
+        log_occam = log_occam - _fitting_cost(searches, hypothesis, found, outlier_chance)
         episode, _, tasks = map(_normalised, tokens)
         temperature = (1 + context.mask.sum((1, 2)) / 10) ** self.tempering.sigmoid()
         log_odds = 3 * self.odds_head(episode)[..., 0, 0]
@@ -150,6 +145,15 @@ class HyperparameterTransformer(nn.Module):
             values, units, torch.ones_like(outlier[..., :1, :]), expected, outlier, weight, *unlearned
         )
         return hypothesis, log_occam, fixed_facts(context, units, own, has_own_units)
+
+
+@torch.no_grad()
+def _fitting_cost(searches: list[Search], hypothesis: Hypothesis, found: Diagnosis, outlier_chance: Tensor) -> Tensor:
+    """[K, B] nats: by Laplace's method for the hyperparameters and the gains, and by their prior for the outliers."""
+    variance = hypothesis.log_gain_variance().exp()
+    of_gains = (hypothesis.gain - 1).square() / variance + (variance * found.gain_precision).log1p()
+    laplace = sum((each.offset.square() + each.curvature.log()).sum((-2, -1)) for each in searches)
+    return (laplace + of_gains.sum((-3, -2, -1))) / 2 + OUTLIER_COST * outlier_chance.sum((-3, -2, -1))
 
 
 def _with_findings(

@@ -18,7 +18,7 @@ from hnp_pyro.parts.regression.units import Units
 PACE = 2.0  # Adam moves every weight about as far, and logarithms of variances have further to go than most
 # Every learned hypothesis starts smooth, unwarped and sure of the units. They differ in the names of `_spread_out`.
 START = {"roughness": -5.0, "bend": -4.0, "input_bend": -4.0, "confidence": 2.0, "level": -4.0, "own_slope": -5.0}
-FIRST_LOG_ODDS = -3.5  # of each against the inferred ones, so that a briefly trained model is not yet trusted
+FIRST_LOG_ODDS = -5.0  # of each against the inferred ones, so that a briefly trained model is not yet trusted
 FLOOR, X_REACH, Y_REACH = -2.0, 2.0, 6.0  # of the warps, in the training data's standard units
 
 
@@ -82,10 +82,9 @@ class LearnedHypotheses(nn.Module):
         place = context.task, column[:, None]
         loc, scale = self.scaler.y_offset[place], self.scaler.y_scale[place]
         shift, stretch = self.refinement()[place].unbind(-1)
-        of_y = (ones * each[..., None, None] for each in (loc + scale * shift, scale * stretch.exp()))
-        each_input = ones[:, :, :1].expand(-1, -1, -1, -1, self.scaler.inputs)
-        of_x = (value * each_input for value in (0, 1, FLOOR, X_REACH))
-        return Units(*of_x, *of_y, FLOOR * ones, Y_REACH * ones)
+        y_loc, y_scale = (ones * each[..., None, None] for each in (loc + scale * shift, scale * stretch.exp()))
+        of_x = ones[:, :, :1].expand(-1, -1, -1, -1, self.scaler.inputs)
+        return Units(0 * of_x, of_x, FLOOR * of_x, X_REACH * of_x, y_loc, y_scale, FLOOR * ones, Y_REACH * ones)
 
     def revise(self, seen: Points) -> Hypothesis:
         return self.revision(seen, self._column(seen))

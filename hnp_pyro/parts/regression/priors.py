@@ -14,6 +14,7 @@ from hnp_pyro.parts.regression.hypothesis import combined, log_marginal_likeliho
 from hnp_pyro.parts.regression.inference import HyperparameterTransformer
 from hnp_pyro.parts.regression.learned import LearnedHypotheses
 
+FITTING_COST = 5.0  # nats of marginal likelihood that an inferred hypothesis owes to being fitted to the context
 SCALE, NOISE = range(2)  # z: the log of the task's overall scale, and of its noise relative to that
 
 
@@ -55,8 +56,8 @@ class HypothesisPrior(nn.Module):
             evidence = log_marginal_likelihood(views[0], context.y).nan_to_num(-1e30, -1e30)
         logits = (preference + _relative(evidence + log_occam, evidence.amax(0)) / temperature).log_softmax(0)
         if self.learned is not None:
-            # The inferred hypotheses count as one model. Their Occam factors are rough, and tempered here too.
-            overall = (evidence + (logits + log_occam / temperature).detach()).logsumexp(0)
+            # The inferred hypotheses count as one model. Their Occam factors serve only to compare them.
+            overall = (evidence + logits.detach()).logsumexp(0) - FITTING_COST
             learned, log_odds = self.learned(context, hypotheses.weight[0])
             views.append(learned.view(context, are_context=True))
             log_prior = functional.pad(log_odds, (0, 0, 1, 0)).log_softmax(0)

@@ -9,7 +9,8 @@ from hnp_pyro.episode import Points
 class Repeats(nn.Module):
     """Each of c copies weighs c ** -p, where p is the chance that copies are one measurement entered again.
 
-    Rounded targets coincide by chance, so p is a logistic regression on how often rows and targets repeat.
+    Rounded targets coincide by chance, so p is the share of the targets that no other row has, times a logistic
+    regression on how often rows and targets repeat.
     """
 
     def __init__(self) -> None:
@@ -24,8 +25,8 @@ class Repeats(nn.Module):
         signature = _ranks(y, mask) + (context.inputs * mixer).sum(-1).mul(1e3).sin() / 4
         copies = _ties(signature, mask)
         is_tied = _ties(y.flatten(1), mask.flatten(1)).view_as(copies) > copies
-        shares = ((each & mask).sum((1, 2)) / mask.sum((1, 2)).clamp_min(1) for each in (mask, copies > 1, is_tied))
-        chance = (torch.stack(list(shares), -1) @ self.coefficients).sigmoid()
+        shares = [(each & mask).sum((1, 2)) / mask.sum((1, 2)).clamp_min(1) for each in (mask, copies > 1, is_tied)]
+        chance = (1 - shares[2]) * (torch.stack(shares, -1) @ self.coefficients).sigmoid()
         return (copies.clamp_min(1) ** -chance[:, None, None] * mask)[..., None]
 
 
