@@ -19,7 +19,8 @@ from hnp_pyro.distributions.warps import Warped
 from hnp_pyro.episode import Points
 from hnp_pyro.prediction import ColumnPredictions, Prediction, as_columns, seeded
 
-NEGLIGIBLE = 1e-6  # a hypothesis that is less probable is left out of the sum
+# A hypothesis that is less probable is left out of the sum. It moves no band, but could swamp the moments.
+NEGLIGIBLE = 1e-3
 SAMPLED_W = 64  # at least this many draws of w for each z, where w has no closed form
 
 
@@ -73,6 +74,7 @@ class Predictive:
         if h_prior is not None:
             probs = h_prior(context).probs.movedim(-1, 0)
             weights, h = probs.topk(max(1, int((probs > NEGLIGIBLE).sum(0).max())), 0)
+            weights = weights * (weights > NEGLIGIBLE)
             context, self.h_weights = h_prior.given(h, context), (weights / weights.sum(0))[..., None]
         self.context, self.tasks = context, context.x.shape[:-2]
         over_z = z_prior(context)

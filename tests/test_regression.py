@@ -123,7 +123,12 @@ def test_a_hyperprior_is_passed_in_and_saved(rows, tmp_path):
 
 @pytest.mark.parametrize(
     ("hyperprior", "message"),
-    [({"nose": (0, 1)}, "no 'nose'"), ({"noise": (0, 0)}, "positive"), ({"hypotheses": [{"lenth": 1}]}, "no 'lenth'")],
+    [
+        ({"nose": (0, 1)}, "no 'nose'"),
+        ({"noise": (0, 0)}, "positive"),
+        ({"noise": ("a", 1)}, "positive"),
+        ({"hypotheses": [{"lenth": 1}]}, "no 'lenth'"),
+    ],
 )
 def test_a_faulty_hyperprior_is_refused(pools, hyperprior, message):
     with pytest.raises(InputError, match=message):
@@ -172,7 +177,9 @@ def test_training_on_groups_validates_on_other_groups_and_says_when_it_gained_no
     split = split_pool(pool := growth_pool(10))
     assert len(set(split.val.task)) == 2 and not set(split.val.task) & set(split.train.task)
     with caplog.at_level(logging.WARNING):
-        model = hnp_pyro.train(pool, steps=1, batch=1, learning_rate=1e-9, progress=False)
+        model = hnp_pyro.train(
+            pool, steps=1, batch=1, learning_rate=1e-9, task_weights=dict.fromkeys(pool.task, 2.0), progress=False
+        )
     assert "gained nothing" in caplog.text and model.spec.tasks == ()
     episode = validation.validation_episodes(model, split, model.settings)[0]
     assert episode.target.mask.any(-1).sum() == 2 and episode.context.mask.any(-1).sum() == 10

@@ -69,3 +69,16 @@ def test_the_untrained_prior_slides_along_dates():
     when = np.datetime64("2024-01-01") + (60 * TIME[:60]).astype("timedelta64[m]")
     mean = HNPRegressor(window="8h").fit(when[::2], Y[:60:2]).predict(when[21:26:2])
     np.testing.assert_allclose(mean, Y[21:26:2], atol=0.1)
+
+
+def test_a_task_far_from_the_others_keeps_its_level_in_a_gap():
+    is_kept = (TASK == "a") | (TIME < 12)
+    y = np.where(TASK == "a", 101_325 + 40 * Y, Y)
+    band = HNPRegressor(window=8).fit(TIME[is_kept], y[is_kept], task=TASK[is_kept]).predict_band([25.0, 99.0], "b")
+    assert (band.low < 5).all() and (band.high > 5).all() and (band.std < 2).all()
+
+
+def test_a_known_task_in_new_units_keeps_them_in_a_gap(model):
+    is_kept = (TASK == "a") | (TIME < 12)
+    regressor = HNPRegressor(model).fit(TIME[is_kept], 1000 + 50 * Y[is_kept], task=TASK[is_kept])
+    np.testing.assert_allclose(regressor.predict([25.0, 99.0], task="b"), 1250, atol=60)

@@ -47,6 +47,9 @@ class Batches:
     def for_training(
         cls, model: Model, split: Split, settings: Settings, task_weights: Mapping[str, float] | None = None
     ) -> "Batches":
+        if task_weights and split.has_new_groups:
+            held_out = set(split.val.task.tolist())
+            task_weights = {name: weight for name, weight in task_weights.items() if str(name) not in held_out}
         return cls(model, split.train, settings, "rows" if split.has_fixed_classes else "classes", task_weights)
 
     def draw(self, rng: np.random.Generator) -> Episode:

@@ -13,7 +13,7 @@ from hnp_pyro.episode import UNKNOWN_TASK
 from hnp_pyro.errors import InputError
 
 MIN_EPISODES = 5  # a task seen in fewer has no character of its own to learn
-SERIES_ROWS = 4  # with which a task's own level and spread in a series count as much as the usual ones
+SERIES_ROWS = 4  # with which a task's own spread in a series counts as much as the usual one
 FAR, NARROW = 8.0, 0.02  # in standard deviations: rows further out, or closer together, are in other units
 
 
@@ -133,16 +133,18 @@ class InputScaler(RegressionScaler):
         return TargetUnits(torch.zeros_like(self.y_offset[tokens]), torch.ones_like(self.y_scale[tokens]))
 
     def series_units(self, names: np.ndarray, tokens: Tensor, x: Tensor, y: Tensor, task: Tensor) -> TargetUnits:
-        """A window may hold none of a task's rows, so a task that is new to the model is given the usual units."""
+        """A window may hold none of a task's rows, so a task that is new, or in new units, is given the usual ones."""
         usual = self.usual(tokens)
         centre, spread, count = usual.offset.clone(), usual.scale.clone(), torch.bincount(task, minlength=len(names))
         for slot, rows in enumerate(y[task.argsort(stable=True)].split(count.tolist())):
             if len(rows):
                 centre[slot] = rows.median(0).values
                 spread[slot] = (rows - centre[slot]).abs().kthvalue(math.ceil(0.68 * len(rows)), 0).values
-        trust = ((tokens == UNKNOWN_TASK) * count**2 / (count**2 + SERIES_ROWS**2))[:, None].double()
-        scale = (spread / usual.scale).where(spread > 0, 1) ** trust
-        return TargetUnits(usual.offset.lerp(centre, trust) - scale * usual.offset, scale)
+        ratio = (spread / usual.scale).where(spread > 0, 1)
+        is_foreign = ((centre - usual.offset).abs() > FAR * usual.scale) | (ratio > FAR) | (ratio < NARROW)
+        is_foreign |= (tokens == UNKNOWN_TASK)[:, None]
+        scale = ratio ** (count**2 / (count**2 + SERIES_ROWS**2))[:, None]
+        return TargetUnits((centre - scale * usual.offset) * is_foreign, scale.where(is_foreign, 1))
 
     def usual(self, tokens: Tensor) -> TargetUnits:
         return TargetUnits(self.y_offset[tokens], self.y_scale[tokens])

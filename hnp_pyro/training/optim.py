@@ -7,6 +7,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor, distributed, nn
 
+from hnp_pyro.errors import InputError
 from hnp_pyro.training.muon import Muon
 
 CLIP = 2.0  # times the usual gradient norm
@@ -27,6 +28,8 @@ class FusedAdamW(PyroOptim):
         matrices: Iterable[nn.Parameter] = (),
     ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if not self.parameters:
+            raise InputError("This model has no weights to train: use it as it is built, or choose other options.")
         self.adam = torch.optim.AdamW(
             self.parameters, learning_rate, (0.9, 0.99), weight_decay=weight_decay, fused=True
         )

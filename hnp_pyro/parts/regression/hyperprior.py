@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from itertools import chain
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,8 @@ class Hyperprior:
     def __post_init__(self) -> None:
         for name in chain(*NAMES.values()):
             prior = getattr(self, name)
-            if np.shape(prior) != (2,) or not (np.isfinite(prior).all() and prior[1] > 0):
+            is_pair = np.shape(prior) == (2,) and all(isinstance(each, Real) for each in prior)
+            if not (is_pair and np.isfinite(prior).all() and prior[1] > 0):
                 raise InputError(f"The hyperprior's {name} takes a mean and a positive deviation, not {prior!r}.")
         if not self.hypotheses:
             raise InputError("The hyperprior needs a hypothesis; {} is one that moves nothing.")
