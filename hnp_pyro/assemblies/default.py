@@ -28,7 +28,7 @@ def default(
     hyperprior: Hyperprior | Mapping[str, Any] | None = None,
     features: nn.Module | None = None,
     waves: int | None = None,
-    learned: int = 6,
+    learned: int = 12,
     pretrained: bool = True,
 ) -> HNP:
     """The same hierarchy, started from closed-form answers that the transformers correct.

@@ -22,7 +22,7 @@ from hnp_pyro.parts.regression.hyperprior import Hyperprior
 from hnp_pyro.parts.regression.learned import LearnedHypotheses, LearnedWaves
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("regression.safetensors")
-SETTINGS = Settings(700, learning_rate=1e-2, weight_decay=0.01, queries=6, perturb=True, muon=True)
+SETTINGS = Settings(520, learning_rate=1e-2, weight_decay=0.01, queries=6, perturb=True, muon=True)
 TASKS_A_STEP = 64  # a step's time grows with them, whether they come as episodes or as target columns
 WAVES, MAX_TASKS = 24, 20_000
 

@@ -18,7 +18,7 @@ from hnp_pyro.parts.regression.units import Units
 PACE = 2.0  # Adam moves every weight about as far, and logarithms of variances have further to go than most
 # Every learned hypothesis starts smooth, unwarped and sure of the units. They differ in the names of `_spread_out`.
 START = {"roughness": -5.0, "bend": -4.0, "input_bend": -4.0, "confidence": 2.0, "level": -4.0, "own_slope": -5.0}
-FIRST_LOG_ODDS = -5.0  # of each against the inferred ones, so that a briefly trained model is not yet trusted
+FIRST_LOG_ODDS = -8.2  # of each against the inferred ones, so that a briefly trained model is not yet trusted
 FLOOR, X_REACH, Y_REACH = -2.0, 2.0, 6.0  # of the warps, in the training data's standard units
 
 
@@ -51,7 +51,7 @@ class LearnedHypotheses(nn.Module):
         reliance = torch.tensor([0.3] + [-3.0] * (count - 1))[:, None, None, None] + torch.tensor([[0.0], [-2.8]])
         self.log_reliance = _Paced(reliance.repeat(1, columns, 1, 1) - math.log(size) / 2, torch.tensor(1.5))
         self.log_scale = _Paced(torch.zeros(columns, 2, size), torch.tensor(1.0))
-        self.log_odds = _Paced(torch.full((count, columns), FIRST_LOG_ODDS), torch.tensor(1.0))
+        self.log_odds = _Paced(torch.full((count, columns), FIRST_LOG_ODDS), torch.tensor(1.5))
         self.refinement = _Paced(torch.zeros(tasks, columns, 2), torch.tensor(0.02))
         self.z = nn.Parameter(torch.zeros(count, columns, 1, 4))
         self.revision, self.size = Revision(size, columns, tasks), size
@@ -113,7 +113,7 @@ class _Paced(nn.Module):
 def _spread_out(count: int, inputs: int) -> dict[str, Tensor]:
     """From wiggly to smooth, with tasks that are alike and unlike in turn, at several levels of noise."""
     place = torch.arange(count)
-    relevance = (1.6 - 1.6 * (place // 2 * 2 + place % 2 / 2) / count) / math.sqrt(inputs)
+    relevance = (1.7 - 2 * (place // 2 * 2 + place % 2 / 2) / count) / math.sqrt(inputs)
     is_unlike = place % 2 == 1
     return {
         "relevance": relevance,
@@ -121,5 +121,5 @@ def _spread_out(count: int, inputs: int) -> dict[str, Tensor]:
         "shared": torch.where(is_unlike, -3.0, -0.3),
         "own": torch.where(is_unlike, -0.3, -4.5),
         "slope": torch.tensor(-3.0),
-        "noise": -6 + 3 * (place * 0.618 % 1),
+        "noise": -6.5 + 4 * (place * 0.618 % 1),
     }

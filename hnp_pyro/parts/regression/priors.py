@@ -14,7 +14,7 @@ from hnp_pyro.parts.regression.hypothesis import combined, log_marginal_likeliho
 from hnp_pyro.parts.regression.inference import HyperparameterTransformer
 from hnp_pyro.parts.regression.learned import LearnedHypotheses
 
-FITTING_COST = 5.0  # nats of marginal likelihood that an inferred hypothesis owes to being fitted to the context
+FITTING_COST = 7.0  # nats of marginal likelihood that an inferred hypothesis owes to being fitted to the context
 SCALE, NOISE = range(2)  # z: the log of the task's overall scale, and of its noise relative to that
 
 
