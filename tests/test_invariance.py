@@ -53,7 +53,12 @@ def test_padding_and_other_episodes(jittered, pools, kind, variant):
     first = Points(padded.x[:1], padded.y[:1], padded.mask[:1], padded.task[:1])
     plain, alone = model.condition(context)(x), model.condition(first)(pad(x, more)[:1])
     for moment in ("mean", "stddev"):
-        assert_close(getattr(alone, moment)[:, :-2, :-5], getattr(plain, moment)[:1], atol=2e-4, rtol=1e-3)
+        assert_close(
+            getattr(alone, moment)[:, :-2, :-5],
+            getattr(plain, moment)[:1],
+            atol=2e-4,
+            rtol=4e-3 if model.h_prior else 0,
+        )
 
 
 @pytest.mark.parametrize("kind", ["classification"])

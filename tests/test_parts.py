@@ -112,7 +112,9 @@ def test_contract(jittered, pools, tmp_path, kind, base, slot, wrapper):
     pyro.set_rng_seed(0)
     elbo = pyro.infer.Trace_ELBO(2, PLATES, vectorize_particles=True)
     assert np.isfinite(elbo.loss_and_grads(model.model, model.guide, episode, 2))
-    gradients = [parameter.grad for parameter in getattr(model, slot or "w_prior").parameters()]
+    # A part with no weights of its own must pass gradients on to those before it.
+    parameters = list(getattr(model, slot or "w_prior").parameters()) or model.h_prior.parameters()
+    gradients = [parameter.grad for parameter in parameters]
     assert all(gradient.isfinite().all() for gradient in gradients if gradient is not None)
     assert any(gradient is not None and gradient.any() for gradient in gradients)
 

@@ -14,6 +14,7 @@ from pyro.infer.inspect import get_model_relations
 import hnp_pyro
 from hnp_pyro.model import PLATES
 from hnp_pyro.storage import get_weights
+from hnp_pyro.training import validation
 
 
 @pytest.fixture
@@ -89,9 +90,10 @@ def test_nuts_moves_z_and_w(setting):
     assert all(mcmc.get_samples()[name].std(0).max() > 0 for name in "zw")
 
 
-def test_a_seed_repeats_a_run(pools, kind):
+def test_a_seed_repeats_a_run(pools, kind, monkeypatch):
+    monkeypatch.setattr(validation, "VALIDATION_EPISODES", 32)
     first, again, other = (
-        hnp_pyro.train(pools[kind], steps=4, batch=32, shots=2, seed=seed, progress=False) for seed in (1, 1, 2)
+        hnp_pyro.train(pools[kind], steps=4, batch=8, shots=2, seed=seed, progress=False) for seed in (1, 1, 2)
     )
     torch.testing.assert_close(get_weights(first), get_weights(again), atol=0, rtol=0)
     assert first.record.training["curve"] == again.record.training["curve"] != other.record.training["curve"]

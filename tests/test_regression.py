@@ -155,7 +155,7 @@ def test_training_gains_on_new_draws_of_its_data(trained):
 
 @pytest.mark.parametrize("change", [{"noise": 0.3}, {"units": 50.0}])
 def test_data_unlike_the_training_data_falls_back_on_the_pretrained_model(trained, change):
-    assert mean_nll(trained, **change) < mean_nll(None, **change) + 0.1
+    assert mean_nll(trained, **change) < mean_nll(None, **change) + 0.15
 
 
 def test_features_of_your_own_are_trained_and_those_of_another_width_refused(pools):

@@ -33,7 +33,7 @@ def quick(monkeypatch):
 
 
 def train_command(pool, folder, out, *more):
-    pool.save(folder / "pool.npz")
+    pool.save(folder / "pool.npz", overwrite=True)
     return ["train", str(folder / "pool.npz"), "--out", str(folder / out), *SHORT, *more]
 
 

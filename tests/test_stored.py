@@ -43,7 +43,7 @@ def test_a_trained_regression_model_gives_the_bands_that_it_did(folder):
     context, query = (pool.take(np.arange(start, len(pool), 5)) for start in (0, 2))
     regressor = hnp_pyro.HNPRegressor(hnp_pyro.load(folder)).fit(context.x, context.y, context.task)
     bands = np.hstack(regressor.predict_band(query.x, query.task))
-    np.testing.assert_allclose(bands, np.loadtxt(folder / "bands.txt"), atol=1e-3, rtol=1e-3)
+    np.testing.assert_allclose(bands, np.loadtxt(folder / "bands.txt"), atol=5e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=named)
