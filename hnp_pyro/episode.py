@@ -16,6 +16,16 @@ T = TypeVar("T")
 UNKNOWN_TASK = 0
 
 
+def as_episodes(values: Tensor) -> Tensor:
+    """[B, M, N, O] to [B x O, M, N, 1]."""
+    return values.movedim(-1, 1).flatten(0, 1)[..., None]
+
+
+def as_columns(values: Tensor, columns: int) -> Tensor:
+    """[..., B x O, M, N, 1] back to [..., B, M, N, O]."""
+    return values[..., 0].unflatten(-3, (-1, columns)).movedim(-3, -1)
+
+
 @dataclass(frozen=True, eq=False)
 class Points:
     """The context rows, or the target rows, of every task. Padding is zeros, with `mask` false."""
@@ -60,7 +70,7 @@ class Points:
     def by_column(self) -> "Points":
         """Each target column as an episode of its own: [B x O, M, N, 1]."""
         x, mask, task = (each.repeat_interleave(self.y.shape[-1], 0) for each in (self.x, self.mask, self.task))
-        return Points(x, self.y.movedim(-1, 1).flatten(0, 1)[..., None], mask, task)
+        return Points(x, as_episodes(self.y), mask, task)
 
     def join(self, other: "Points") -> "Points":
         """Each task's rows from both sets."""

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from hnp_pyro.categorical import Softmax
 from hnp_pyro.distributions.warps import Warped
+from hnp_pyro.episode import as_columns, as_episodes
 
 BISECTIONS = 26
 QUANTILE_DRAWS = 2048
@@ -90,11 +91,6 @@ def _cdf_of(rows: Distribution) -> Callable[[Tensor], Tensor]:
     return lambda y: (draws <= y).to(y).mean(0)
 
 
-def as_columns(values: Tensor, columns: int) -> Tensor:
-    """[..., B x O, M, N, 1] to [..., B, M, N, O]."""
-    return values[..., 0].unflatten(-3, (-1, columns)).movedim(-3, -1)
-
-
 class ColumnPredictions(Prediction):
     """Independent columns, each predicted as an episode of its own."""
 
@@ -111,7 +107,7 @@ class ColumnPredictions(Prediction):
         return as_columns(self.each.stddev, self.columns)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self.each.log_prob(y.movedim(-1, 1).flatten(0, 1)[..., None]).unflatten(0, (-1, self.columns)).sum(1)
+        return self.each.log_prob(as_episodes(y)).unflatten(0, (-1, self.columns)).sum(1)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         return as_columns(self.each.quantiles(levels), self.columns)

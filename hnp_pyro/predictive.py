@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from hnp_pyro.distributions.warps import Warped
-from hnp_pyro.episode import Points
-from hnp_pyro.prediction import ColumnPredictions, Prediction, as_columns, seeded
+from hnp_pyro.episode import Points, as_columns
+from hnp_pyro.prediction import ColumnPredictions, Prediction, seeded
 
 # A hypothesis that is less probable is left out of the sum. It moves no band, but could swamp the moments.
 NEGLIGIBLE = 1e-3
